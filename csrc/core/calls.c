@@ -1,0 +1,428 @@
+#include "core/calls.h"
+
+#include "core/shapes.h"
+
+const tp_name *tp_thread_look_up(tp_thread *thread, const char *text, tp_scope scope) {
+    if (scope == TP_SCOPE_RANGE && tp_starts_with(text, "ProfilerStep#")) {
+        return NULL; /* steps are never nodes */
+    }
+    bool users_own = scope == TP_SCOPE_RANGE || scope == TP_SCOPE_REGION;
+    tp_names *names = &thread->engine->names;
+    size_t length = strlen(text);
+    const tp_name *name =
+        tp_intern_text(names, text, length, users_own ? TP_NAME_SPARE : TP_NAME_NEEDED);
+    if (name == names->other && users_own &&
+        thread->top->node->region_children < TP_MAX_REGIONS_PER_PARENT) {
+        name = tp_intern_text(names, text, length, TP_NAME_NEEDED);
+    }
+    return name;
+}
+
+/* Gives the time since the thread's last event to the call that was running. */
+static inline void charge(tp_thread *thread, const tp_frame *frame, int64_t now) {
+    int64_t elapsed = now - TP_LOAD(&thread->since);
+    TP_STORE(&thread->since, now);
+    if (TP_UNLIKELY(frame->flags & TP_FRAME_WAITS)) {
+        elapsed -= atomic_exchange_explicit(&thread->lent_ns, 0, memory_order_relaxed);
+    }
+    if (frame != thread->frames && elapsed > 0) {
+        tp_bump(&frame->node->counters[TP_COUNTER_SELF_NS], elapsed);
+    }
+}
+
+static inline void set_top(tp_thread *thread, tp_frame *frame) {
+    thread->top = frame;
+    TP_PUBLISH(&thread->running, frame == thread->frames ? NULL : frame->node);
+}
+
+static uint64_t take_remainder(uint64_t whole, uint64_t *counted) {
+    uint64_t rest = whole > *counted ? whole - *counted : 0;
+    *counted += rest;
+    return rest;
+}
+
+/* An operator counts only what those inside it have not, so that nothing counts twice. */
+static void count_work(tp_frame *frame, bool aborted) {
+    uint64_t flops = take_remainder(aborted ? 0 : frame->work.flops, &frame->counted.flops);
+    uint64_t bytes = take_remainder(aborted ? 0 : frame->work.bytes, &frame->counted.bytes);
+    bool has_flops =
+        frame->name->formula->counts_flops && (flops || !(frame->flags & TP_FRAME_INNER_FLOPS));
+    frame->flags |= has_flops ? TP_FRAME_INNER_FLOPS : 0;
+    if (frame->flags & TP_FRAME_CAPTURED) {
+        return;
+    }
+    _Atomic int64_t *counters = frame->node->counters;
+    tp_bump(&counters[TP_COUNTER_MOVED_LOW], tp_low_part(bytes));
+    tp_bump(&counters[TP_COUNTER_MOVED_HIGH], tp_high_part(bytes));
+    if (has_flops) {
+        tp_bump(&counters[TP_COUNTER_FLOPS_LOW], tp_low_part(flops));
+        tp_bump(&counters[TP_COUNTER_FLOPS_HIGH], tp_high_part(flops));
+        tp_bump(&counters[TP_COUNTER_FORMULA_CALLS], 1);
+    }
+}
+
+static bool in_dispatcher(const tp_frame *frame) {
+    return frame->node->label.kind == TP_KIND_OP && frame->name->role == TP_ROLE_DISPATCHED;
+}
+
+/* A failed allocation is the program's affair only once its error gets out of the operators. */
+static void judge_shortage(tp_thread *thread, const tp_frame *catcher, bool raised) {
+    if (raised && in_dispatcher(catcher)) {
+        return;
+    }
+    thread->shortage_suspected = false;
+    if (raised) {
+        tp_ledger_confirm_shortage(&thread->engine->ledger);
+        if (thread->engine->on_shortage) {
+            thread->engine->on_shortage();
+        }
+    }
+}
+
+static inline void finish(tp_thread *thread, tp_frame *frame, int64_t now, bool aborted) {
+    if (frame->flags & TP_FRAME_HAS_WORK) {
+        count_work(frame, aborted);
+    }
+    frame[-1].counted.flops += frame->counted.flops;
+    frame[-1].counted.bytes += frame->counted.bytes;
+    frame[-1].flags |= frame->flags & TP_FRAME_INNER_FLOPS;
+    tp_timeline *timeline = &thread->engine->timeline;
+    if (tp_timeline_enabled(timeline)) {
+        const tp_label *label = &frame->node->label;
+        tp_timeline_add(timeline, &thread->lane,
+                        (tp_event){.start = frame->start,
+                                   .end = now,
+                                   .value = label->shapes,
+                                   .name = frame->name->id,
+                                   .track = (uint32_t)thread->id,
+                                   .link = label->site.line,
+                                   .kind = label->kind,
+                                   .phase = label->phase,
+                                   .flags = frame == thread->top ? 0 : TP_EVENT_OVERLAPPED});
+    }
+    if (frame->waiter) {
+        atomic_fetch_add_explicit(&frame->waiter->lent_ns, now - frame->start,
+                                  memory_order_relaxed);
+    }
+    if (TP_UNLIKELY(frame->flags & TP_FRAME_WAITS)) {
+        tp_backward_end_call(thread);
+    }
+    if (TP_UNLIKELY(thread->shortage_suspected)) {
+        judge_shortage(thread, frame - 1, aborted);
+    }
+}
+
+/* Gives a frame the regions of a new outer frame, and its own if it has one. */
+static void rechain(tp_frame *frame, tp_region_chain *former, tp_region_chain *outer) {
+    tp_region_chain *own = frame->context.regions;
+    if (!(frame->flags & TP_FRAME_OWNS_REGIONS)) {
+        frame->context.regions = outer;
+    } else if (frame->node->label.kind == TP_KIND_REGION) {
+        frame->context.regions = tp_region_chain_new(own == former ? NULL : own->call, outer);
+        tp_region_chain_release(own);
+    }
+}
+
+/* Takes a frame out from under others, which go on under its parent. */
+static void close_gap(tp_thread *thread, tp_frame *gap) {
+    tp_node *former_parent = gap->node;
+    tp_region_chain *former_regions = gap->context.regions;
+    for (tp_frame *frame = gap; frame < thread->top; frame++) {
+        *frame = frame[1];
+        tp_node *node = frame->node;
+        tp_region_chain *regions = frame->context.regions;
+        if (node->parent == former_parent) {
+            frame->node = tp_tree_child(&thread->tree, frame[-1].node, &node->label, NULL);
+        }
+        rechain(frame, former_regions, frame[-1].context.regions);
+        former_parent = node;
+        former_regions = regions;
+    }
+}
+
+static inline bool leave(tp_thread *thread, int64_t now, uintptr_t token, bool aborted) {
+    tp_frame *top = thread->top;
+    tp_frame *frame = top;
+    while (TP_UNLIKELY(frame->token != token)) {
+        if (frame == thread->frames) {
+            return false;
+        }
+        frame--;
+    }
+    if (TP_UNLIKELY(top->flags & TP_FRAME_UNPLACED)) {
+        tp_backward_place_wrapper(thread, top);
+    }
+    charge(thread, top, now);
+    finish(thread, frame, now, aborted);
+    tp_region_chain *owned = frame->flags & TP_FRAME_OWNS_REGIONS ? frame->context.regions : NULL;
+    if (TP_UNLIKELY(frame != top)) {
+        close_gap(thread, frame);
+    }
+    if (owned) {
+        tp_region_chain_release(owned);
+    }
+    set_top(thread, top - 1);
+    return true;
+}
+
+static void read_letters(tp_thread *thread) {
+    tp_letter letters[TP_MAX_DEPTH];
+    pthread_mutex_lock(&thread->engine->threads_lock);
+    size_t count = thread->letter_count;
+    memcpy(letters, thread->letters, count * sizeof *letters);
+    thread->letter_count = 0;
+    TP_STORE(&thread->first_letter_time, 0);
+    pthread_mutex_unlock(&thread->engine->threads_lock);
+    for (size_t i = 0; i < count; i++) {
+        leave(thread, tp_max(letters[i].time, TP_LOAD(&thread->since)), letters[i].token, false);
+    }
+}
+
+static inline void check_letters(tp_thread *thread) {
+    if (TP_UNLIKELY(TP_LOAD(&thread->first_letter_time))) {
+        read_letters(thread);
+    }
+}
+
+bool tp_leave(tp_thread *thread, int64_t now, uintptr_t token, bool aborted) {
+    check_letters(thread);
+    return leave(thread, now, token, aborted);
+}
+
+void tp_leave_by_letter(tp_thread *thread, int64_t now, uintptr_t token) {
+    pthread_mutex_lock(&thread->engine->threads_lock);
+    if (thread->letter_count < TP_MAX_DEPTH &&
+        TP_RESERVE(thread->letters, thread->letter_capacity, thread->letter_count + 1)) {
+        thread->letters[thread->letter_count++] = (tp_letter){token, now};
+        TP_STORE(&thread->first_letter_time, thread->letters[0].time);
+    }
+    pthread_mutex_unlock(&thread->engine->threads_lock);
+}
+
+void tp_leave_all(tp_thread *thread, int64_t now) {
+    check_letters(thread);
+    while (thread->top != thread->frames) {
+        leave(thread, now, thread->top->token, true);
+    }
+}
+
+static tp_site locate(tp_thread *thread, const tp_frame *outer) {
+    tp_locator locator = TP_LOAD(&thread->engine->locate);
+    if (TP_LIKELY(!locator)) {
+        return (tp_site){0};
+    }
+    const tp_label *around = &outer->node->label;
+    return in_dispatcher(outer) || around->phase == TP_PHASE_BACKWARD ? around->site
+                                                                      : locator(thread);
+}
+
+static void begin_pass(tp_thread *thread, tp_frame *frame) {
+    frame->context.pass = ++thread->passes;
+    thread->pass_sequence = thread->sequence;
+}
+
+static inline void begin_op(tp_thread *thread, tp_frame *frame, tp_label *label,
+                            const tp_entry *entry) {
+    const tp_frame *outer = frame - 1;
+    tp_node *parent = outer->node;
+    if (entry->sequence >= 0 && label->phase != TP_PHASE_FORWARD) {
+        if (label->phase == TP_PHASE_OPTIMIZER) {
+            label->phase = TP_PHASE_OTHER; /* the closure: optimizers run without grad */
+        } else if (label->phase == TP_PHASE_BACKWARD &&
+                   (frame->context.moods & TP_MOOD_NO_GRAD_BACKWARD)) {
+            label->phase = TP_PHASE_RECOMPUTE;
+            parent = tp_backward_recompute_parent(thread, outer, NULL);
+        }
+    }
+    label->site = locate(thread, outer);
+    frame->node = tp_tree_child(&thread->tree, parent, label, entry->inputs);
+    if (!frame->context.pass || label->phase != outer->node->label.phase) {
+        begin_pass(thread, frame);
+    }
+    const tp_formula *formula = label->name->formula;
+    if (formula && entry->inputs && TP_LOAD(&thread->engine->with_work) &&
+        formula->compute(formula, entry->inputs, &frame->work)) {
+        frame->flags |= TP_FRAME_HAS_WORK;
+    }
+}
+
+static void begin_range(tp_thread *thread, tp_frame *frame, tp_label *label,
+                        const tp_entry *entry) {
+    tp_role role = entry->scope == TP_SCOPE_RANGE ? label->name->role : TP_ROLE_NONE;
+    label->kind = TP_KIND_MARKER;
+    if (role == TP_ROLE_OPTIMIZER || role == TP_ROLE_DATA) {
+        label->phase = role == TP_ROLE_DATA ? TP_PHASE_DATA : TP_PHASE_OPTIMIZER;
+        begin_pass(thread, frame);
+    } else if (role != TP_ROLE_MARKER) {
+        label->kind = TP_KIND_REGION;
+        label->shapes_hash = 0;
+        label->tag = entry->owner;
+        frame->context.regions = tp_region_chain_new(entry->region_call, frame->context.regions);
+        frame->flags |= TP_FRAME_OWNS_REGIONS;
+    }
+    label->site = locate(thread, frame - 1);
+    frame->node = tp_tree_child(&thread->tree, frame[-1].node, label, entry->inputs);
+}
+
+/* False for the module inside a wrapper, whose call is open already. */
+static bool begin_module(tp_thread *thread, tp_frame *frame, tp_label *label,
+                         const tp_entry *entry) {
+    const tp_frame *outer = frame - 1;
+    tp_node *parent = outer->node;
+    if (parent->module && parent->module->label.name == label->name) {
+        const tp_frame *caller = outer;
+        while (caller != thread->frames && caller->node != parent->module) {
+            caller--;
+        }
+        if (caller->flags & TP_FRAME_WRAPPER) {
+            return false;
+        }
+    }
+    if (label->phase == TP_PHASE_BACKWARD && frame->context.backward) {
+        label->phase = TP_PHASE_RECOMPUTE;
+        parent = tp_backward_recompute_parent(thread, outer, label->name);
+    } else if (label->phase == TP_PHASE_OTHER || label->phase == TP_PHASE_OPTIMIZER) {
+        label->phase = TP_PHASE_FORWARD;
+    }
+    if (label->phase != outer->node->label.phase) {
+        begin_pass(thread, frame);
+    }
+    label->kind = TP_KIND_MODULE;
+    label->site = locate(thread, outer);
+    frame->node = tp_tree_child(&thread->tree, parent, label, NULL);
+    frame->flags |= entry->scope == TP_SCOPE_WRAPPER ? TP_FRAME_WRAPPER : 0;
+    return true;
+}
+
+/* Compiling hangs from the regions alone, so that no module's total includes it. */
+static void begin_compile(tp_thread *thread, tp_frame *frame, tp_label *label) {
+    label->kind = TP_KIND_MARKER;
+    label->phase = TP_PHASE_COMPILE;
+    frame->node = tp_tree_child(&thread->tree,
+                                tp_tree_mirror_regions(&thread->tree, frame[-1].node), label, NULL);
+    frame->context.moods |= TP_MOOD_MUTED;
+}
+
+static bool begin_other(tp_thread *thread, tp_frame *frame, tp_label *label,
+                        const tp_entry *entry) {
+    switch (entry->scope) {
+    case TP_SCOPE_BACKWARD_NODE:
+        tp_backward_begin_node(thread, frame, label, entry);
+        return true;
+    case TP_SCOPE_MODULE:
+    case TP_SCOPE_WRAPPER:
+        return begin_module(thread, frame, label, entry);
+    case TP_SCOPE_BACKWARD_CALL:
+        tp_backward_begin_call(thread, frame);
+        return true;
+    case TP_SCOPE_COMPILE:
+        begin_compile(thread, frame, label);
+        return true;
+    default:
+        begin_range(thread, frame, label, entry);
+        return true;
+    }
+}
+
+bool tp_enter(tp_thread *thread, int64_t now, const tp_name *name, const tp_entry *entry) {
+    check_letters(thread);
+    tp_frame *outer = thread->top;
+    if (TP_UNLIKELY(outer->context.moods & TP_MOOD_MUTED)) {
+        return false;
+    }
+    if (TP_UNLIKELY(outer == thread->frames + TP_MAX_DEPTH)) {
+        tp_tally_add(&thread->engine->tallies, TP_TALLY_CAPPED_DEPTH, 1);
+        return false;
+    }
+    if (TP_UNLIKELY(outer->flags & TP_FRAME_UNPLACED) && entry->scope != TP_SCOPE_BACKWARD_NODE) {
+        tp_backward_place_wrapper(thread, outer);
+    }
+    tp_frame *frame = outer + 1;
+    frame->token = entry->token;
+    frame->start = now;
+    frame->name = name;
+    frame->flags = 0;
+    frame->context = outer->context;
+    frame->counted = (tp_work){0};
+    frame->waiter = NULL;
+    tp_label label = {.name = name, .kind = TP_KIND_OP, .phase = outer->node->label.phase};
+    if (entry->inputs && TP_LOAD(&thread->engine->with_shapes)) {
+        label.shapes_hash = tp_hash_shapes(entry->inputs);
+    }
+    if (TP_UNLIKELY(entry->scope != TP_SCOPE_OP)) {
+        if (!begin_other(thread, frame, &label, entry)) {
+            return false;
+        }
+    } else if (TP_UNLIKELY(name->role == TP_ROLE_EVALUATE)) {
+        frame->node = outer->node;
+        frame->flags = TP_FRAME_UNPLACED;
+    } else {
+        begin_op(thread, frame, &label, entry);
+    }
+    charge(thread, outer, now);
+    if (TP_LIKELY(!(frame->flags & TP_FRAME_UNPLACED) && !entry->resumed)) {
+        tp_bump(&frame->node->counters[TP_COUNTER_CALLS], 1);
+    }
+    set_top(thread, frame);
+    return true;
+}
+
+tp_frame *tp_current_frame(tp_thread *thread) {
+    check_letters(thread);
+    if (TP_UNLIKELY(thread->top->flags & TP_FRAME_UNPLACED)) {
+        tp_backward_place_wrapper(thread, thread->top);
+    }
+    return thread->top;
+}
+
+tp_purpose tp_current_purpose(tp_thread *thread) {
+    const tp_frame *frame = tp_current_frame(thread);
+    tp_purpose purpose = {frame->node, TP_MEMORY_TEMPORARIES, frame->context.pass};
+    tp_phase phase = frame->node->label.phase;
+    bool builds_graph = purpose.pass && thread->sequence != thread->pass_sequence;
+    if (phase == TP_PHASE_FORWARD || phase == TP_PHASE_RECOMPUTE ||
+        (phase == TP_PHASE_OTHER && builds_graph)) {
+        purpose.kind = TP_MEMORY_ACTIVATIONS;
+    } else if (phase == TP_PHASE_OPTIMIZER) {
+        purpose.kind = TP_MEMORY_OPTIMIZER_STATE;
+    } else if (frame->context.moods & TP_MOOD_ACCUMULATING) {
+        purpose.kind = TP_MEMORY_GRADIENTS;
+    }
+    return purpose;
+}
+
+void tp_allocation_failed(tp_thread *thread, int64_t now, int device, int64_t bytes) {
+    const tp_frame *frame = tp_current_frame(thread);
+    tp_ledger_suspect_shortage(&thread->engine->ledger, now, device, bytes, frame->node);
+    thread->shortage_suspected = true;
+    judge_shortage(thread, frame, true);
+}
+
+void tp_launch(tp_thread *thread, int64_t now, uint32_t correlation) {
+    const tp_frame *frame = tp_current_frame(thread);
+    tp_gpu_launched(
+        &thread->engine->gpu, correlation,
+        (tp_origin){.node = frame->node, .time = now, .regions = frame->context.regions});
+}
+
+void tp_capture_graph_node(tp_thread *thread, uint64_t graph_node) {
+    tp_frame *top = tp_current_frame(thread);
+    tp_origin origin = {.node = top->node};
+    /* The innermost operator with a formula gives its work to its first node. */
+    for (tp_frame *frame = top; frame != thread->frames; frame--) {
+        if (frame->flags & TP_FRAME_HAS_WORK) {
+            if (!(frame->flags & TP_FRAME_CAPTURED)) {
+                origin.work = frame->work;
+            }
+            frame->flags |= TP_FRAME_CAPTURED;
+            break;
+        }
+    }
+    tp_gpu_captured(&thread->engine->gpu, graph_node, origin);
+}
+
+tp_node *tp_module_node(tp_thread *thread, const tp_name *name) {
+    tp_label label = {.name = name, .kind = TP_KIND_MODULE};
+    return name->length ? tp_tree_child(&thread->tree, thread->tree.root, &label, NULL)
+                        : thread->tree.root;
+}

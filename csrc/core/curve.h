@@ -1,0 +1,28 @@
+/* One recording's memory over time. When the points run out, neighbours merge. */
+#ifndef TP_CORE_CURVE_H
+#define TP_CORE_CURVE_H
+
+#include "core/base.h"
+
+enum { TP_CURVE_POINTS = 512 };
+
+/* The time is that of the stretch's last change, and 0 if there was none. */
+typedef struct {
+    int64_t time, highest, last, reserved;
+} tp_curve_point;
+
+typedef struct tp_curve {
+    int64_t start;
+    unsigned shift; /* a point covers 2^shift nanoseconds */
+    tp_curve_point *points[TP_MAX_DEVICES];
+    struct tp_curve *next;
+} tp_curve;
+
+void tp_curve_init(tp_curve *curve, int64_t now);
+void tp_curve_destroy(tp_curve *curve);
+void tp_curve_add(tp_curve *curve, int device, int64_t now, int64_t live, int64_t reserved);
+
+/* Bytes turned out to have been there all along. */
+void tp_curve_lift(tp_curve *curve, int device, int64_t bytes);
+
+#endif

@@ -1,0 +1,129 @@
+/* The engine: everything that sources write into. It has no globals and no clock. */
+#ifndef TP_CORE_ENGINE_H
+#define TP_CORE_ENGINE_H
+
+#include "core/gpu.h"
+#include "core/ledger.h"
+
+enum {
+    TP_MAX_DEPTH = 512,
+    TP_MAX_THREADS = 1024,
+    TP_THREADS_TOLD_APART = 64, /* later ones share trees, and have the thread id 0 */
+    TP_CACHED_NAMES = 256,
+};
+
+typedef struct tp_engine tp_engine;
+typedef struct tp_thread tp_thread;
+
+/* What a call passes on to the calls inside it. */
+typedef struct {
+    tp_node *backward; /* inside backward: the node that all of it hangs from */
+    tp_region_chain *regions;
+    uint64_t pass;
+    uint32_t moods;
+} tp_context;
+
+enum {
+    TP_MOOD_MUTED = 1,
+    TP_MOOD_ACCUMULATING = 2,
+    TP_MOOD_NO_GRAD_BACKWARD = 4, /* so an operator in grad mode is being recomputed */
+};
+
+enum {
+    TP_FRAME_UNPLACED = 1 << 0, /* autograd's wrapper, until its node says whose it is */
+    TP_FRAME_HAS_WORK = 1 << 1,
+    TP_FRAME_INNER_FLOPS = 1 << 2,
+    TP_FRAME_CAPTURED = 1 << 3, /* its work went into a graph, and counts at each replay */
+    TP_FRAME_WAITS = 1 << 4,    /* calls backward, which other threads may run */
+    TP_FRAME_WRAPPER = 1 << 5,
+    TP_FRAME_OWNS_REGIONS = 1 << 6,
+};
+
+typedef struct {
+    tp_node *node;
+    uintptr_t token;
+    int64_t start;
+    const tp_name *name; /* even if a cap took it from the node */
+    uint32_t flags;
+    tp_context context;
+    tp_work counted;   /* by the calls inside it */
+    tp_work work;      /* with TP_FRAME_HAS_WORK */
+    tp_thread *waiter; /* the thread that this one runs backward for, or null */
+} tp_frame;
+
+/* A range of this thread's that ended on another. */
+typedef struct {
+    uintptr_t token;
+    int64_t time;
+} tp_letter;
+
+/* Only its own thread may use one, but for the atomic fields and those under a lock. */
+struct tp_thread {
+    tp_engine *engine;
+    tp_frame *top;
+    _Atomic(tp_node *) running; /* gets the time from `since` on */
+    _Atomic int64_t since;
+    _Atomic int64_t first_letter_time; /* 0 without letters */
+    _Atomic int64_t lent_ns; /* what other threads spent on its backward, not yet deducted */
+    int64_t sequence;        /* autograd's next number, as of the last event */
+    int64_t pass_sequence;   /* and as of the start of the pass */
+    uint64_t passes;
+    bool shortage_suspected;
+    int32_t id;
+    tp_tree tree;
+    tp_lane lane;
+    const tp_name *cached_names[TP_CACHED_NAMES];
+
+    _Atomic uint64_t torch_id;
+    _Atomic(_Atomic uint64_t *) numbered_nodes; /* see backward.c */
+    const tp_node *last_forward;                /* of the backward node that ran last */
+    tp_thread *last_forward_thread;
+    tp_map sites; /* for the engine's `locate` to use */
+
+    /* Under the engine's lock of the threads. */
+    bool ended;
+    tp_context backward_call; /* while it waits for one */
+    tp_letter *letters;
+    size_t letter_count, letter_capacity;
+
+    tp_frame frames[TP_MAX_DEPTH + 1]; /* the first stands for the root */
+};
+
+typedef tp_site (*tp_locator)(tp_thread *thread);
+
+struct tp_engine {
+    tp_tallies tallies;
+    tp_names names;
+    tp_forest forest;
+    tp_timeline timeline;
+    tp_gpu gpu;
+    tp_ledger ledger;
+
+    _Atomic bool with_shapes;
+    _Atomic bool with_work;
+    _Atomic(tp_locator) locate; /* null without stacks */
+    void (*on_shortage)(void);  /* may be null; called on any thread, with any lock held */
+
+    pthread_mutex_t threads_lock;
+    _Atomic uint32_t thread_count;
+    tp_thread *threads[TP_MAX_THREADS];
+    tp_thread *newest_waiter;
+
+    pthread_mutex_t recordings_lock; /* comes before every other lock */
+    struct tp_recording *recordings;
+};
+
+tp_engine *tp_engine_new(void);
+
+/* No recording may be open, and no call in progress. */
+void tp_engine_free(tp_engine *engine);
+
+/* Null past the cap, or without memory. */
+tp_thread *tp_engine_add_thread(tp_engine *engine, int32_t id, const char *name);
+
+/* Its open calls must have been left. */
+void tp_engine_retire_thread(tp_thread *thread);
+
+tp_thread *tp_engine_find_thread(tp_engine *engine, uint64_t torch_id);
+
+#endif

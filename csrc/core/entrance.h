@@ -1,0 +1,59 @@
+/* The two tables that the extension and the bridge swap, so that neither links the other. */
+#ifndef TP_CORE_ENTRANCE_H
+#define TP_CORE_ENTRANCE_H
+
+#include "core/events.h"
+
+/* Raise this with any change to this file or to events.h. */
+enum { TP_ENTRANCE_VERSION = 1 };
+
+/* The live engine. Any thread may call at any time, without the GIL; while nothing records, and
+ * in a forked child, the calls do nothing. Device 0 is the CPU and device n + 1 is GPU n. */
+typedef struct tp_entrance {
+    uint32_t version;
+    void (*enter)(const char *name, const tp_entry *entry);
+    void (*leave)(uintptr_t token, bool aborted);
+    /* A range may end on another thread than the one that `starter` names, by torch's id. */
+    void (*leave_range)(uintptr_t token, uint64_t starter);
+    void (*allocate)(int device, uintptr_t address, int64_t bytes);
+    /* `bytes` is 0 where the allocator does not say. */
+    void (*release)(int device, uintptr_t address, int64_t bytes);
+    void (*reserve)(int device, int64_t change);
+    void (*gradient)(int device, uintptr_t address);
+    void (*out_of_memory)(int device, int64_t bytes);
+} tp_entrance;
+
+typedef struct tp_storage {
+    int device;
+    uintptr_t address;
+    int64_t bytes;
+} tp_storage;
+
+typedef struct tp_allocator_stats {
+    int64_t allocated, reserved, max_allocated, max_reserved, active, inactive, requested, blocks;
+} tp_allocator_stats;
+
+enum {
+    TP_LISTEN_RANGES = 1, /* with backward nodes */
+    TP_LISTEN_OPS = 2,
+    TP_LISTEN_INPUTS = 4,
+    TP_LISTEN_MEMORY = 8,
+};
+
+/* What `torchprof_bridge(entrance)` returns; null if the versions differ. */
+typedef struct tp_bridge {
+    /* Hooks exactly these sources, and says whether it could. Callers take turns. */
+    bool (*listen)(unsigned sources);
+    int64_t (*next_sequence)(void);
+    uint64_t (*thread_id)(void);
+    /* Finds the storage of a c10::TensorImpl, and has its release reported from now on. */
+    bool (*watch)(void *tensor, tp_storage *storage);
+} tp_bridge;
+
+/* What `torchprof_cuda_bridge(entrance)` returns, once torch has initialised CUDA. */
+typedef struct tp_cuda_bridge {
+    bool (*listen)(bool on);
+    bool (*stats)(int device, tp_allocator_stats *stats);
+} tp_cuda_bridge;
+
+#endif

@@ -1,0 +1,71 @@
+/* How a source describes a call to the engine. The C++ bridge includes this file too. */
+#ifndef TP_CORE_EVENTS_H
+#define TP_CORE_EVENTS_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+/* One object per type, which must outlive the engine: its address is its identity. */
+typedef struct tp_dtype {
+    const char *name;
+    uint32_t size;
+} tp_dtype;
+
+typedef enum {
+    TP_ARG_OTHER,
+    TP_ARG_TENSOR,
+    /* Sparse, or a subclass: its shape is known, but not the work behind it. */
+    TP_ARG_OPAQUE_TENSOR,
+    TP_ARG_TENSOR_LIST,
+} tp_arg_kind;
+
+/* Longer lists of tensors count as TP_ARG_OTHER, as they do in torch.profiler. */
+enum { TP_MAX_LIST_ITEMS = 30 };
+
+typedef struct tp_arg {
+    union {
+        const int64_t *sizes;
+        const struct tp_arg *items;
+    };
+    const tp_dtype *dtype;
+    uint32_t count; /* of sizes or items */
+    tp_arg_kind kind;
+} tp_arg;
+
+/* An operator's arguments by position, valid until the call that was given them returns. */
+typedef struct tp_inputs {
+    const tp_arg *args;
+    size_t count;
+    /* Copies out an integer, a boolean or a list of either, and says how many there were room
+     * for. Few formulas need these, so they are read on demand. */
+    size_t (*read_ints)(const void *source, size_t position, int64_t *out, size_t room);
+    const void *source;
+} tp_inputs;
+
+typedef enum {
+    TP_SCOPE_OP,
+    TP_SCOPE_BACKWARD_NODE,
+    TP_SCOPE_RANGE, /* record_function */
+    TP_SCOPE_REGION,
+    TP_SCOPE_MODULE,
+    TP_SCOPE_WRAPPER, /* DDP and its like: one call together with the module inside */
+    TP_SCOPE_BACKWARD_CALL,
+    TP_SCOPE_COMPILE, /* nothing inside it is entered */
+} tp_scope;
+
+typedef struct tp_entry {
+    tp_scope scope;
+    /* Pairs the entry with its exit; no two open entries of a thread have the same. */
+    uintptr_t token;
+    const tp_inputs *inputs; /* may be null */
+    /* Autograd's number, negative without one. An operator has one only in grad mode. */
+    int64_t sequence;
+    uint64_t forward_thread; /* backward nodes: torch's id of the thread that made the node */
+    bool grad_enabled;       /* backward nodes */
+    bool resumed;            /* regions: the call was suspended, and is counted already */
+    int32_t owner;           /* regions: which profiler's it is */
+    struct tp_region_call *region_call; /* regions: gets the GPU time launched inside */
+} tp_entry;
+
+#endif

@@ -1,0 +1,368 @@
+#include "core/gpu.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+/* How many records are added between two chances for a step or a mark to take the lock. */
+enum { RECORDS_PER_TURN = 256 };
+
+static const tp_interval EMPTY_SPAN = {INT64_MAX, INT64_MIN};
+
+void tp_gpu_init(tp_gpu *gpu, tp_names *names, tp_timeline *timeline) {
+    pthread_mutex_init(&gpu->origins_lock, NULL);
+    pthread_mutex_init(&gpu->lock, NULL);
+    gpu->names = names;
+    gpu->timeline = timeline;
+}
+
+void tp_gpu_destroy(tp_gpu *gpu) {
+    for (size_t i = 0; gpu->launches.slots && i < TP_ORIGIN_SLOTS; i++) {
+        tp_region_chain_release(gpu->launches.slots[i].origin.regions);
+    }
+    free(gpu->launches.slots);
+    free(gpu->graph_nodes.slots);
+    tp_map_free(&gpu->entry_index);
+    free(gpu->entries);
+    free(gpu->sums);
+    for (size_t device = 0; device < TP_MAX_DEVICES; device++) {
+        for (size_t kind = 0; kind < TP_UNION_COUNT; kind++) {
+            tp_busy_free(&gpu->busy[device][kind]);
+        }
+    }
+    pthread_mutex_destroy(&gpu->lock);
+    pthread_mutex_destroy(&gpu->origins_lock);
+}
+
+void tp_gpu_launched(tp_gpu *gpu, uint32_t correlation, tp_origin origin) {
+    pthread_mutex_lock(&gpu->origins_lock);
+    tp_origin_slot *slot = tp_origins_claim(&gpu->launches, correlation);
+    if (slot) {
+        tp_region_chain_retain(origin.regions);
+        tp_region_chain_release(slot->origin.regions);
+        slot->origin = origin;
+    }
+    pthread_mutex_unlock(&gpu->origins_lock);
+}
+
+bool tp_gpu_knows_launch(tp_gpu *gpu, uint32_t correlation) {
+    pthread_mutex_lock(&gpu->origins_lock);
+    bool known = tp_origins_find(&gpu->launches, correlation) != NULL;
+    pthread_mutex_unlock(&gpu->origins_lock);
+    return known;
+}
+
+static void put_graph_node(tp_gpu *gpu, uint64_t graph_node, tp_origin origin) {
+    tp_origin_slot *slot = tp_origins_claim(&gpu->graph_nodes, graph_node);
+    if (slot) {
+        slot->origin = origin;
+    }
+}
+
+void tp_gpu_captured(tp_gpu *gpu, uint64_t graph_node, tp_origin origin) {
+    pthread_mutex_lock(&gpu->origins_lock);
+    put_graph_node(gpu, graph_node, origin);
+    pthread_mutex_unlock(&gpu->origins_lock);
+}
+
+void tp_gpu_cloned(tp_gpu *gpu, uint64_t original, uint64_t clone) {
+    pthread_mutex_lock(&gpu->origins_lock);
+    tp_origin_slot *slot = tp_origins_find(&gpu->graph_nodes, original);
+    if (slot) {
+        /* A graph is cloned to be run, and is seldom needed again itself. */
+        slot->spent = true;
+        put_graph_node(gpu, clone, slot->origin);
+    }
+    pthread_mutex_unlock(&gpu->origins_lock);
+}
+
+/* Fills in where the record came from. The launch's regions come with a reference. */
+static tp_origin trace_back(tp_gpu *gpu, const tp_gpu_record *record, tp_gpu_entry *entry) {
+    tp_origin launch = {.time = record->start};
+    pthread_mutex_lock(&gpu->origins_lock);
+    tp_origin_slot *slot = tp_origins_find(&gpu->launches, record->correlation);
+    if (slot) {
+        slot->spent = !record->graph_node; /* all of a graph's work shares one launch */
+        launch = slot->origin;
+        tp_region_chain_retain(launch.regions);
+    }
+    const tp_origin_slot *captured =
+        record->graph_node ? tp_origins_find(&gpu->graph_nodes, record->graph_node) : NULL;
+    if (captured) {
+        entry->capturer = captured->origin.node;
+        entry->replayed_work = captured->origin.work;
+    }
+    pthread_mutex_unlock(&gpu->origins_lock);
+    entry->launcher = launch.node;
+    if (!slot) {
+        tp_tally_add(gpu->names->tallies, TP_TALLY_UNMATCHED_RECORDS, 1);
+    } else if (record->graph_node && !captured) {
+        tp_tally_add(gpu->names->tallies, TP_TALLY_UNCAPTURED_RECORDS, 1);
+    }
+    return launch;
+}
+
+/* Returns the entry's index, or -1 without memory. */
+static int64_t find_entry(tp_gpu *gpu, const tp_gpu_entry *entry) {
+    uint64_t key = tp_mix(tp_mix(entry->name->hash, (uintptr_t)entry->launcher),
+                          tp_pair(entry->kind, entry->device));
+    if (entry->capturer) {
+        key = tp_mix(tp_mix(key, (uintptr_t)entry->capturer), entry->replayed_work.flops);
+        key = tp_mix(key, entry->replayed_work.bytes);
+    }
+    uint64_t known = tp_map_get(&gpu->entry_index, key).number;
+    if (known) {
+        return (int64_t)known - 1;
+    }
+    bool catch_all = entry->name == gpu->names->other && !entry->launcher && !entry->capturer;
+    if (gpu->count >= TP_MAX_GPU_ENTRIES && !catch_all) {
+        tp_tally_add(gpu->names->tallies, TP_TALLY_CAPPED_NODES, 1);
+        return find_entry(gpu, &(tp_gpu_entry){.name = gpu->names->other,
+                                               .device = entry->device,
+                                               .kind = entry->kind});
+    }
+    if (!TP_RESERVE(gpu->entries, gpu->entry_capacity, gpu->count + 1) ||
+        !TP_RESERVE(gpu->sums, gpu->sums_capacity, gpu->count + 1) ||
+        !tp_map_put(&gpu->entry_index, key, (tp_value){.number = gpu->count + 1})) {
+        return -1;
+    }
+    gpu->entries[gpu->count] = *entry;
+    return (int64_t)gpu->count++;
+}
+
+static void add_to_sums(tp_gpu_sums *sums, const tp_gpu_sums *more, int64_t sign) {
+    sums->calls += sign * more->calls;
+    sums->gpu_ns += sign * more->gpu_ns;
+    sums->busy_ns += sign * more->busy_ns;
+    sums->comm_ns += sign * more->comm_ns;
+    sums->overlap_ns += sign * more->overlap_ns;
+    tp_add_wrapping(&sums->bytes, (int64_t)((uint64_t)sign * (uint64_t)more->bytes));
+}
+
+static void widen(tp_interval *span, tp_interval other) {
+    *span = (tp_interval){tp_min(span->start, other.start), tp_max(span->end, other.end)};
+}
+
+static bool add_to_totals(tp_gpu *gpu, const tp_gpu_entry *entry, const tp_gpu_record *record,
+                          int64_t launch_time, const tp_gpu_sums *sums) {
+    int64_t index = find_entry(gpu, entry);
+    if (index < 0) {
+        return false;
+    }
+    tp_gpu_mark *mark = gpu->newest_mark;
+    for (; mark && mark->time > launch_time; mark = mark->older) {
+        if (!TP_RESERVE(mark->sums, mark->capacity, (size_t)index + 1)) {
+            return false;
+        }
+    }
+    if (mark) {
+        widen(&mark->spans[record->device], (tp_interval){record->start, record->end});
+    }
+    for (tp_gpu_mark *later = gpu->newest_mark; later != mark; later = later->older) {
+        add_to_sums(&later->sums[index], sums, 1);
+    }
+    add_to_sums(&gpu->sums[index], sums, 1);
+    for (tp_steps *steps = gpu->steps; steps; steps = steps->next) {
+        tp_steps_add_gpu(steps, launch_time, sums->gpu_ns);
+    }
+    return true;
+}
+
+static void add_record(tp_gpu *gpu, const tp_gpu_record *record, const int64_t *gains) {
+    tp_gpu_sums sums = {
+        .calls = 1,
+        .gpu_ns = record->end - record->start,
+        .busy_ns = gains[TP_UNION_ALL],
+        .comm_ns = gains[TP_UNION_COLLECTIVES],
+        .overlap_ns =
+            gains[TP_UNION_COLLECTIVES] + gains[TP_UNION_COMPUTE] - gains[TP_UNION_KERNELS],
+        .bytes = record->bytes,
+    };
+    tp_gpu_entry entry = {.name = record->name, .device = record->device, .kind = record->kind};
+    tp_origin launch = trace_back(gpu, record, &entry);
+    if (!add_to_totals(gpu, &entry, record, launch.time, &sums)) {
+        tp_tally_add(gpu->names->tallies, TP_TALLY_DROPPED_RECORDS, 1);
+    }
+    tp_region_chain_add_gpu(launch.regions, record->start, record->end);
+    tp_region_chain_release(launch.regions);
+    if (tp_timeline_enabled(gpu->timeline)) {
+        const tp_node *source = entry.capturer ? entry.capturer : entry.launcher;
+        tp_timeline_add(gpu->timeline, &gpu->lane,
+                        (tp_event){.start = record->start,
+                                   .end = record->end,
+                                   .value = record->bytes,
+                                   .name = record->name->id,
+                                   .track = record->stream,
+                                   .link = record->correlation,
+                                   .kind = record->kind,
+                                   .phase = source ? source->label.phase : TP_PHASE_OTHER,
+                                   .device = record->device});
+    }
+}
+
+static int by_device_then_start(const void *left, const void *right) {
+    const tp_gpu_record *a = left;
+    const tp_gpu_record *b = right;
+    if (a->device != b->device) {
+        return a->device - b->device;
+    }
+    return (a->start > b->start) - (a->start < b->start);
+}
+
+static bool belongs(const tp_gpu_record *record, tp_union kind) {
+    if (kind == TP_UNION_ALL || record->kind != TP_KIND_KERNEL) {
+        return kind == TP_UNION_ALL;
+    }
+    return kind == TP_UNION_KERNELS ||
+           (kind == TP_UNION_COLLECTIVES) == (record->name->role == TP_ROLE_COLLECTIVE);
+}
+
+/* Takes up to a turn's records, sorted, of one device. */
+static void add_turn(tp_gpu *gpu, const tp_gpu_record *records, size_t count) {
+    int64_t gains[RECORDS_PER_TURN][TP_UNION_COUNT] = {0};
+    tp_busy *unions = gpu->busy[records->device];
+    int64_t late = 0;
+    for (size_t i = 0; unions->forgetful && i < count; i++) {
+        late += records[i].start < unions->horizon;
+    }
+    for (tp_union kind = 0; kind < TP_UNION_COUNT; kind++) {
+        tp_interval intervals[RECORDS_PER_TURN];
+        int64_t gained[RECORDS_PER_TURN];
+        size_t members = 0;
+        for (size_t i = 0; i < count; i++) {
+            if (belongs(&records[i], kind)) {
+                intervals[members++] = (tp_interval){records[i].start, records[i].end};
+            }
+        }
+        if (!tp_busy_add(&unions[kind], intervals, members, gained)) {
+            tp_tally_add(gpu->names->tallies, TP_TALLY_DROPPED_RECORDS, (int64_t)count);
+            return;
+        }
+        for (size_t i = count; members > 0 && i-- > 0;) {
+            gains[i][kind] = belongs(&records[i], kind) ? gained[--members] : 0;
+        }
+    }
+    tp_tally_add(gpu->names->tallies, TP_TALLY_LATE_RECORDS, late);
+    pthread_mutex_lock(&gpu->lock);
+    for (size_t i = 0; i < count; i++) {
+        add_record(gpu, &records[i], gains[i]);
+    }
+    pthread_mutex_unlock(&gpu->lock);
+}
+
+void tp_gpu_add(tp_gpu *gpu, tp_gpu_record *records, size_t count) {
+    qsort(records, count, sizeof *records, by_device_then_start);
+    while (count > 0) {
+        size_t length = 1;
+        while (length < count && length < RECORDS_PER_TURN &&
+               records[length].device == records->device) {
+            length++;
+        }
+        add_turn(gpu, records, length);
+        records += length;
+        count -= length;
+    }
+}
+
+bool tp_gpu_mark_init(tp_gpu *gpu, tp_gpu_mark *mark, int64_t now) {
+    *mark = (tp_gpu_mark){.time = now};
+    for (size_t device = 0; device < TP_MAX_DEVICES; device++) {
+        mark->spans[device] = EMPTY_SPAN;
+    }
+    pthread_mutex_lock(&gpu->lock);
+    bool ok = TP_RESERVE(mark->sums, mark->capacity, gpu->count + 1);
+    if (ok) {
+        if (gpu->count) {
+            memcpy(mark->sums, gpu->sums, gpu->count * sizeof *gpu->sums);
+        }
+        mark->older = gpu->newest_mark;
+        if (mark->older) {
+            mark->older->newer = mark;
+        }
+        gpu->newest_mark = mark;
+    }
+    pthread_mutex_unlock(&gpu->lock);
+    return ok;
+}
+
+void tp_gpu_mark_destroy(tp_gpu *gpu, tp_gpu_mark *mark) {
+    pthread_mutex_lock(&gpu->lock);
+    *(mark->newer ? &mark->newer->older : &gpu->newest_mark) = mark->older;
+    if (mark->older) {
+        mark->older->newer = mark->newer;
+        for (size_t device = 0; device < TP_MAX_DEVICES; device++) {
+            widen(&mark->older->spans[device], mark->spans[device]);
+        }
+    }
+    pthread_mutex_unlock(&gpu->lock);
+    free(mark->sums);
+}
+
+/* Repeats under `row` the modules and operators around a node, and returns the last one's row. */
+static int64_t add_capture_path(tp_builder *builder, int64_t row, const tp_node *node) {
+    if (!node->parent) {
+        return row;
+    }
+    row = add_capture_path(builder, row, node->parent);
+    if (node->label.kind == TP_KIND_REGION) {
+        return row;
+    }
+    tp_row copy = tp_row_of_label(row, &node->label);
+    return tp_max(0, tp_table_append(builder->table, &copy));
+}
+
+static void set_split(int64_t *low_and_high, uint64_t amount, int64_t times) {
+    low_and_high[0] = (int64_t)((uint64_t)tp_low_part(amount) * (uint64_t)times);
+    low_and_high[1] = (int64_t)((uint64_t)tp_high_part(amount) * (uint64_t)times);
+}
+
+static void add_entry_row(tp_builder *builder, const tp_gpu_entry *entry, tp_gpu_sums sums) {
+    int64_t parent = tp_builder_row(builder, entry->launcher);
+    const tp_node *source = entry->launcher;
+    if (entry->capturer && entry->capturer->parent) {
+        source = entry->capturer;
+        parent = add_capture_path(builder, parent, source);
+    }
+    if (entry->replayed_work.bytes && !builder->table->failed) {
+        int64_t *cells = builder->table->rows[parent].cells;
+        set_split(&cells[TP_COLUMN_FLOPS_LOW], entry->replayed_work.flops, sums.calls);
+        set_split(&cells[TP_COLUMN_MOVED_LOW], entry->replayed_work.bytes, sums.calls);
+        cells[TP_COLUMN_FORMULA_CALLS] = entry->replayed_work.flops ? sums.calls : 0;
+    }
+    tp_row row = tp_row_of_label(parent, &(tp_label){
+                                             .name = entry->name,
+                                             .kind = entry->kind,
+                                             .phase = source ? source->label.phase : TP_PHASE_OTHER,
+                                             .tag = entry->device,
+                                         });
+    row.cells[TP_COLUMN_CALLS] = sums.calls;
+    row.cells[TP_COLUMN_GPU_NS] = sums.gpu_ns;
+    row.cells[TP_COLUMN_BUSY_NS] = sums.busy_ns;
+    row.cells[TP_COLUMN_COMM_NS] = sums.comm_ns;
+    row.cells[TP_COLUMN_OVERLAP_NS] = sums.overlap_ns;
+    set_split(&row.cells[TP_COLUMN_MOVED_LOW], (uint64_t)sums.bytes, 1);
+    tp_table_append(builder->table, &row);
+}
+
+static tp_gpu_sums sums_at(const tp_gpu_mark *mark, size_t index) {
+    return index < mark->capacity ? mark->sums[index] : (tp_gpu_sums){0};
+}
+
+void tp_gpu_between(tp_gpu *gpu, const tp_gpu_mark *from, const tp_gpu_mark *to,
+                    tp_builder *builder, tp_interval spans[TP_MAX_DEVICES]) {
+    pthread_mutex_lock(&gpu->lock);
+    for (size_t index = 0; index < gpu->count; index++) {
+        tp_gpu_sums before = sums_at(from, index);
+        tp_gpu_sums gained = sums_at(to, index);
+        add_to_sums(&gained, &before, -1);
+        if (gained.calls > 0) {
+            add_entry_row(builder, &gpu->entries[index], gained);
+        }
+    }
+    for (size_t device = 0; device < TP_MAX_DEVICES; device++) {
+        spans[device] = EMPTY_SPAN;
+        for (const tp_gpu_mark *mark = from; mark != to; mark = mark->newer) {
+            widen(&spans[device], mark->spans[device]);
+        }
+    }
+    pthread_mutex_unlock(&gpu->lock);
+}

@@ -1,0 +1,96 @@
+/* GPU work, added up under the nodes that launched it. */
+#ifndef TP_CORE_GPU_H
+#define TP_CORE_GPU_H
+
+#include "core/busy.h"
+#include "core/origins.h"
+#include "core/steps.h"
+#include "core/table.h"
+#include "core/timeline.h"
+
+enum { TP_MAX_GPU_ENTRIES = 1 << 18 };
+
+/* Which records a union is of. */
+typedef enum {
+    TP_UNION_ALL,
+    TP_UNION_KERNELS,
+    TP_UNION_COLLECTIVES,
+    TP_UNION_COMPUTE,
+    TP_UNION_COUNT
+} tp_union;
+
+/* Times are on the engine's clock. */
+typedef struct {
+    int64_t start;
+    int64_t end;
+    int64_t bytes;
+    uint64_t graph_node; /* 0 outside graphs */
+    const tp_name *name;
+    uint32_t correlation;
+    uint32_t stream;
+    uint8_t device;
+    uint8_t kind;
+} tp_gpu_record;
+
+typedef struct {
+    int64_t calls, gpu_ns, busy_ns, comm_ns, overlap_ns, bytes;
+} tp_gpu_sums;
+
+typedef struct {
+    const tp_node *launcher;
+    const tp_node *capturer;
+    const tp_name *name;
+    tp_work replayed_work;
+    uint8_t device;
+    uint8_t kind;
+} tp_gpu_entry;
+
+/* The sums of all that was launched before a moment. They grow as late records come. */
+typedef struct tp_gpu_mark {
+    struct tp_gpu_mark *older, *newer;
+    int64_t time;
+    tp_gpu_sums *sums;
+    size_t capacity;
+    tp_interval spans[TP_MAX_DEVICES]; /* of what was launched from here to the next mark */
+} tp_gpu_mark;
+
+typedef struct {
+    pthread_mutex_t origins_lock; /* apart from the other, so that launches never wait long */
+    tp_origins launches;
+    tp_origins graph_nodes;
+
+    pthread_mutex_t lock;
+    tp_map entry_index;
+    tp_gpu_entry *entries;
+    tp_gpu_sums *sums;
+    size_t count, entry_capacity, sums_capacity;
+    tp_gpu_mark *newest_mark;
+    tp_steps *steps; /* of every open recording, guarded by the lock */
+
+    tp_busy busy[TP_MAX_DEVICES][TP_UNION_COUNT];
+    tp_lane lane;
+    tp_names *names;
+    tp_timeline *timeline;
+} tp_gpu;
+
+void tp_gpu_init(tp_gpu *gpu, tp_names *names, tp_timeline *timeline);
+void tp_gpu_destroy(tp_gpu *gpu);
+
+void tp_gpu_launched(tp_gpu *gpu, uint32_t correlation, tp_origin origin);
+bool tp_gpu_knows_launch(tp_gpu *gpu, uint32_t correlation);
+void tp_gpu_captured(tp_gpu *gpu, uint64_t graph_node, tp_origin origin);
+void tp_gpu_cloned(tp_gpu *gpu, uint64_t original, uint64_t clone);
+
+/* Takes records in any order, and sorts them. One thread at a time. */
+void tp_gpu_add(tp_gpu *gpu, tp_gpu_record *records, size_t count);
+
+/* Marks are made in order of time. */
+bool tp_gpu_mark_init(tp_gpu *gpu, tp_gpu_mark *mark, int64_t now);
+void tp_gpu_mark_destroy(tp_gpu *gpu, tp_gpu_mark *mark);
+
+/* Adds rows for what was launched between two marks, and gives its span on each device; a span
+ * that ends before it starts is empty. */
+void tp_gpu_between(tp_gpu *gpu, const tp_gpu_mark *from, const tp_gpu_mark *to,
+                    tp_builder *builder, tp_interval spans[TP_MAX_DEVICES]);
+
+#endif

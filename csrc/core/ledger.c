@@ -1,0 +1,365 @@
+#include "core/ledger.h"
+
+#include <stdlib.h>
+
+void tp_ledger_init(tp_ledger *ledger, tp_names *names, tp_timeline *timeline) {
+    pthread_mutex_init(&ledger->lock, NULL);
+    ledger->names = names;
+    ledger->timeline = timeline;
+}
+
+void tp_ledger_destroy(tp_ledger *ledger) {
+    tp_blocks_free(&ledger->blocks);
+    free(ledger->owners);
+    free(ledger->suspected.owners);
+    free(ledger->confirmed.owners);
+    pthread_mutex_destroy(&ledger->lock);
+}
+
+/* Takes the lock, unless the event is to be ignored. */
+static bool admit(tp_ledger *ledger, int device) {
+    if (device < 0 || device >= TP_MAX_DEVICES) {
+        return false;
+    }
+    pthread_mutex_lock(&ledger->lock);
+    if (!ledger->enabled) {
+        pthread_mutex_unlock(&ledger->lock);
+        return false;
+    }
+    ledger->devices[device].used = true;
+    return true;
+}
+
+/* An index plus one; 0 without memory. */
+static uint32_t owner_of(tp_ledger *ledger, tp_node *node, int device) {
+    uint32_t *first = node ? &node->first_owner : &ledger->devices[device].before_start;
+    for (uint32_t known = *first; known; known = ledger->owners[known - 1].next_of_node) {
+        if (ledger->owners[known - 1].device == device) {
+            return known;
+        }
+    }
+    if (!TP_RESERVE(ledger->owners, ledger->capacity, ledger->count + 1)) {
+        return 0;
+    }
+    ledger->owners[ledger->count] =
+        (tp_owner){.node = node, .next_of_node = *first, .device = (uint8_t)device};
+    *first = (uint32_t)++ledger->count;
+    return *first;
+}
+
+/* Must come before any change to an owner's live bytes. */
+static tp_owner *touch(tp_ledger *ledger, uint32_t index) {
+    tp_owner *owner = &ledger->owners[index];
+    uint64_t peak = ledger->devices[owner->device].peak.serial;
+    if (owner->saved_for != peak) {
+        owner->saved_for = peak;
+        owner->at_peak = owner->live;
+    }
+    return owner;
+}
+
+/* Gives a block to its owner (`sign` 1) or takes it away (-1), now and for all of its past. */
+static void restate(tp_ledger *ledger, const tp_block *block, int64_t sign) {
+    int64_t bytes = sign * block->bytes;
+    int64_t allocated = block->birth ? bytes : 0;
+    tp_owner *owner = touch(ledger, block->owner);
+    owner->live.bytes[block->kind] += bytes;
+    tp_add_wrapping(&owner->allocated.bytes[block->kind], allocated);
+    if (block->birth <= ledger->devices[block->device].peak.serial) {
+        owner->at_peak.bytes[block->kind] += bytes;
+    }
+    for (tp_ledger_mark *mark = ledger->newest_mark; mark; mark = mark->older) {
+        uint64_t peak = mark->peaks[block->device].serial;
+        bool alive_at_mark = block->birth <= mark->serial;
+        bool alive_at_peak = peak && block->birth <= peak;
+        if ((alive_at_mark || alive_at_peak) &&
+            TP_RESERVE(mark->owners, mark->capacity, (size_t)block->owner + 1)) {
+            tp_marked_owner *marked = &mark->owners[block->owner];
+            tp_add_wrapping(&marked->allocated.bytes[block->kind], alive_at_mark ? allocated : 0);
+            marked->at_peak.bytes[block->kind] += alive_at_peak ? bytes : 0;
+        }
+        if (!alive_at_mark) {
+            break;
+        }
+    }
+}
+
+static void relabel(tp_ledger *ledger, tp_block *block, uint32_t owner, tp_memory_kind kind) {
+    restate(ledger, block, -1);
+    block->owner = owner;
+    block->kind = (uint8_t)kind;
+    restate(ledger, block, 1);
+}
+
+/* Raises a device's level for all of the past. */
+static void lift(tp_ledger *ledger, int device, int64_t bytes, int64_t blocks) {
+    tp_device_memory *memory = &ledger->devices[device];
+    memory->live += bytes;
+    memory->peak.bytes += bytes;
+    memory->recent_peak += bytes;
+    memory->blocks += blocks;
+    for (tp_peak_watch *watch = ledger->watches; watch; watch = watch->next) {
+        if (watch->device == device) {
+            watch->start_bytes += bytes;
+            watch->start_blocks += blocks;
+            watch->peak += bytes;
+        }
+    }
+    for (tp_ledger_mark *mark = ledger->newest_mark; mark; mark = mark->older) {
+        mark->live[device] += bytes;
+        mark->peaks[device].bytes += bytes;
+    }
+    for (tp_curve *curve = ledger->curves; curve; curve = curve->next) {
+        tp_curve_lift(curve, device, bytes);
+    }
+}
+
+static void note_level(tp_ledger *ledger, int64_t now, int device) {
+    const tp_device_memory *memory = &ledger->devices[device];
+    for (tp_curve *curve = ledger->curves; curve; curve = curve->next) {
+        tp_curve_add(curve, device, now, memory->live, memory->reserved);
+    }
+    if (tp_timeline_enabled(ledger->timeline)) {
+        tp_timeline_add(ledger->timeline, &ledger->lane,
+                        (tp_event){.start = now,
+                                   .end = now,
+                                   .value = memory->live,
+                                   .link = (uint32_t)(memory->reserved >> 10),
+                                   .kind = TP_KIND_MEMORY,
+                                   .device = (uint8_t)device});
+    }
+}
+
+void tp_ledger_enable(tp_ledger *ledger, bool enabled) {
+    pthread_mutex_lock(&ledger->lock);
+    if (ledger->enabled && !enabled) {
+        tp_blocks_free(&ledger->blocks);
+        for (uint32_t index = 0; index < ledger->count; index++) {
+            touch(ledger, index)->live = (tp_holdings){0};
+        }
+        for (tp_device_memory *memory = ledger->devices; memory < ledger->devices + TP_MAX_DEVICES;
+             memory++) {
+            memory->live = memory->reserved = memory->blocks = memory->recent_peak = 0;
+        }
+    }
+    ledger->enabled = enabled;
+    pthread_mutex_unlock(&ledger->lock);
+}
+
+void tp_ledger_set_base(tp_ledger *ledger, int device, int64_t live, int64_t reserved,
+                        int64_t blocks) {
+    if (!admit(ledger, device)) {
+        return;
+    }
+    tp_device_memory *memory = &ledger->devices[device];
+    uint32_t owner = owner_of(ledger, NULL, device);
+    /* Events began a moment before these figures were read, so some may be counted already. */
+    tp_block unseen = {.bytes = tp_max(0, live - memory->live),
+                       .owner = owner - 1,
+                       .device = (uint8_t)device,
+                       .kind = TP_MEMORY_BEFORE_START};
+    if (owner) {
+        restate(ledger, &unseen, 1);
+        lift(ledger, device, unseen.bytes, blocks - memory->blocks);
+    }
+    memory->reserved = reserved;
+    memory->peak.reserved = tp_max(memory->peak.reserved, reserved);
+    pthread_mutex_unlock(&ledger->lock);
+}
+
+static void remove_block(tp_ledger *ledger, tp_block *block) {
+    touch(ledger, block->owner)->live.bytes[block->kind] -= block->bytes;
+    ledger->devices[block->device].live -= block->bytes;
+    ledger->devices[block->device].blocks--;
+    tp_blocks_remove(&ledger->blocks, block);
+}
+
+static void add_block(tp_ledger *ledger, int64_t now, const tp_block *block, const tp_node *node) {
+    tp_owner *owner = touch(ledger, block->owner);
+    owner->live.bytes[block->kind] += block->bytes;
+    tp_add_wrapping(&owner->allocated.bytes[block->kind], block->bytes);
+    tp_device_memory *memory = &ledger->devices[block->device];
+    memory->live += block->bytes;
+    memory->blocks++;
+    memory->recent_peak = tp_max(memory->recent_peak, memory->live);
+    if (memory->live > memory->peak.bytes) {
+        memory->peak = (tp_peak){memory->live, memory->peak.reserved, now, block->birth, node};
+    }
+    note_level(ledger, now, block->device);
+}
+
+void tp_ledger_allocate(tp_ledger *ledger, int64_t now, int device, uintptr_t address,
+                        int64_t bytes, tp_purpose purpose) {
+    if (!address || !admit(ledger, device)) {
+        return;
+    }
+    tp_block *stale = tp_blocks_find(&ledger->blocks, device, address);
+    if (TP_UNLIKELY(stale)) {
+        remove_block(ledger, stale);
+    }
+    uint32_t owner = owner_of(ledger, purpose.node, device);
+    tp_block block = {address,   bytes,           ++ledger->serial,     purpose.pass,
+                      owner - 1, (uint8_t)device, (uint8_t)purpose.kind};
+    if (owner && tp_blocks_add(&ledger->blocks, &block)) {
+        add_block(ledger, now, &block, purpose.node);
+    } else {
+        tp_tally_add(ledger->names->tallies, TP_TALLY_UNTRACKED_BLOCKS, 1);
+    }
+    pthread_mutex_unlock(&ledger->lock);
+}
+
+/* How much of `bytes` the unnamed memory from before the start can cover. */
+static int64_t within_base(const tp_ledger *ledger, int device, int64_t bytes) {
+    uint32_t base = ledger->devices[device].before_start;
+    return base ? tp_min(bytes, ledger->owners[base - 1].live.bytes[TP_MEMORY_BEFORE_START]) : 0;
+}
+
+void tp_ledger_release(tp_ledger *ledger, int64_t now, int device, uintptr_t address, int64_t bytes,
+                       uint64_t pass) {
+    if (!admit(ledger, device)) {
+        return;
+    }
+    tp_device_memory *memory = &ledger->devices[device];
+    tp_block *block = tp_blocks_find(&ledger->blocks, device, address);
+    int64_t older_bytes = block ? 0 : within_base(ledger, device, bytes);
+    if (block) {
+        if (pass && block->pass == pass && block->kind != TP_MEMORY_TEMPORARIES) {
+            relabel(ledger, block, block->owner, TP_MEMORY_TEMPORARIES);
+        }
+        remove_block(ledger, block);
+    } else if (older_bytes) {
+        touch(ledger, memory->before_start - 1)->live.bytes[TP_MEMORY_BEFORE_START] -= older_bytes;
+        memory->live -= older_bytes;
+        memory->blocks--;
+    }
+    if (block || older_bytes) {
+        note_level(ledger, now, device);
+    }
+    pthread_mutex_unlock(&ledger->lock);
+}
+
+void tp_ledger_reserve(tp_ledger *ledger, int64_t now, int device, int64_t change) {
+    if (admit(ledger, device)) {
+        tp_device_memory *memory = &ledger->devices[device];
+        memory->reserved = tp_max(0, memory->reserved + change);
+        memory->peak.reserved = tp_max(memory->peak.reserved, memory->reserved);
+        note_level(ledger, now, device);
+        pthread_mutex_unlock(&ledger->lock);
+    }
+}
+
+/* A GPU's older blocks are part of its base; the CPU's were not counted at all until now. */
+static void take_in(tp_ledger *ledger, const tp_block *block) {
+    if (!tp_blocks_add(&ledger->blocks, block)) {
+        tp_tally_add(ledger->names->tallies, TP_TALLY_UNTRACKED_BLOCKS, 1);
+        return;
+    }
+    tp_device_memory *memory = &ledger->devices[block->device];
+    restate(ledger, block, 1);
+    if (block->device == TP_CPU) {
+        lift(ledger, TP_CPU, block->bytes, 1);
+        return;
+    }
+    tp_block base = *block;
+    base.owner = memory->before_start - 1;
+    base.kind = TP_MEMORY_BEFORE_START;
+    restate(ledger, &base, -1);
+}
+
+void tp_ledger_identify(tp_ledger *ledger, int device, uintptr_t address, int64_t bytes,
+                        tp_node *node, tp_memory_kind kind) {
+    if (!address || !admit(ledger, device)) {
+        return;
+    }
+    tp_block *block = tp_blocks_find(&ledger->blocks, device, address);
+    uint32_t owner = node ? owner_of(ledger, node, device) : 0;
+    /* Tied weights stay with the first module that named them. */
+    if (block && block->kind != TP_MEMORY_PARAMETERS) {
+        relabel(ledger, block, owner ? owner - 1 : block->owner, kind);
+        block->pass = 0;
+    } else if (!block && owner && bytes > 0 &&
+               (device == TP_CPU || within_base(ledger, device, bytes) == bytes)) {
+        take_in(ledger,
+                &(tp_block){address, bytes, 0, 0, owner - 1, (uint8_t)device, (uint8_t)kind});
+    }
+    pthread_mutex_unlock(&ledger->lock);
+}
+
+void tp_ledger_suspect_shortage(tp_ledger *ledger, int64_t now, int device, int64_t request,
+                                const tp_node *node) {
+    if (!admit(ledger, device)) {
+        return;
+    }
+    const tp_device_memory *memory = &ledger->devices[device];
+    tp_shortage *shortage = &ledger->suspected;
+    free(shortage->owners);
+    *shortage = (tp_shortage){now, device, request, memory->live, memory->reserved, node, NULL, 0};
+    shortage->owners = malloc((ledger->count + 1) * sizeof *shortage->owners);
+    for (; shortage->owners && shortage->count < ledger->count; shortage->count++) {
+        shortage->owners[shortage->count] = ledger->owners[shortage->count].live;
+    }
+    pthread_mutex_unlock(&ledger->lock);
+}
+
+void tp_ledger_confirm_shortage(tp_ledger *ledger) {
+    pthread_mutex_lock(&ledger->lock);
+    if (ledger->suspected.time) {
+        free(ledger->confirmed.owners);
+        ledger->confirmed = ledger->suspected;
+        ledger->suspected = (tp_shortage){0};
+    }
+    pthread_mutex_unlock(&ledger->lock);
+}
+
+static tp_device_memory settle_watches(tp_ledger *ledger, int device) {
+    tp_device_memory *memory = &ledger->devices[device];
+    for (tp_peak_watch *watch = ledger->watches; watch; watch = watch->next) {
+        if (watch->device == device) {
+            watch->peak = tp_max(watch->peak, memory->recent_peak);
+        }
+    }
+    memory->recent_peak = memory->live;
+    return *memory;
+}
+
+void tp_ledger_begin_watch(tp_ledger *ledger, tp_peak_watch *watch, int device) {
+    pthread_mutex_lock(&ledger->lock);
+    tp_device_memory memory = settle_watches(ledger, device);
+    *watch = (tp_peak_watch){ledger->watches, device, memory.live, memory.blocks, memory.live};
+    ledger->watches = watch;
+    pthread_mutex_unlock(&ledger->lock);
+}
+
+tp_device_memory tp_ledger_end_watch(tp_ledger *ledger, tp_peak_watch *watch) {
+    pthread_mutex_lock(&ledger->lock);
+    tp_device_memory memory = settle_watches(ledger, watch->device);
+    TP_UNLINK(ledger->watches, watch);
+    pthread_mutex_unlock(&ledger->lock);
+    return memory;
+}
+
+tp_device_memory tp_ledger_device(tp_ledger *ledger, int device) {
+    pthread_mutex_lock(&ledger->lock);
+    tp_device_memory memory = ledger->devices[device];
+    pthread_mutex_unlock(&ledger->lock);
+    return memory;
+}
+
+void tp_ledger_add_curve(tp_ledger *ledger, tp_curve *curve) {
+    pthread_mutex_lock(&ledger->lock);
+    curve->next = ledger->curves;
+    ledger->curves = curve;
+    for (int device = 0; device < TP_MAX_DEVICES; device++) {
+        const tp_device_memory *memory = &ledger->devices[device];
+        if (memory->used) {
+            tp_curve_add(curve, device, curve->start, memory->live, memory->reserved);
+        }
+    }
+    pthread_mutex_unlock(&ledger->lock);
+}
+
+void tp_ledger_remove_curve(tp_ledger *ledger, tp_curve *curve) {
+    pthread_mutex_lock(&ledger->lock);
+    TP_UNLINK(ledger->curves, curve);
+    pthread_mutex_unlock(&ledger->lock);
+}

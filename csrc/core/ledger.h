@@ -1,0 +1,146 @@
+/* Who holds the memory. Any thread may free, so all of this is under one lock.
+ *
+ * A new peak only takes a new serial number; an owner saves its live bytes at its first change
+ * after that. Peaks do not subtract, so every mark starts a stretch with a peak of its own, and
+ * the peak between two marks is the highest of theirs. */
+#ifndef TP_CORE_LEDGER_H
+#define TP_CORE_LEDGER_H
+
+#include "core/blocks.h"
+#include "core/curve.h"
+#include "core/table.h"
+#include "core/timeline.h"
+
+#define TP_MEMORY_KINDS(X)                                                                         \
+    X(TEMPORARIES, "temporaries")                                                                  \
+    X(ACTIVATIONS, "activations")                                                                  \
+    X(GRADIENTS, "gradients")                                                                      \
+    X(PARAMETERS, "parameters")                                                                    \
+    X(OPTIMIZER_STATE, "optimizer state")                                                          \
+    X(BEFORE_START, "before start")
+
+#define TP_MEMORY_ENUMERATOR(id, text) TP_MEMORY_##id,
+typedef enum { TP_MEMORY_KINDS(TP_MEMORY_ENUMERATOR) TP_MEMORY_KIND_COUNT } tp_memory_kind;
+
+typedef struct {
+    int64_t bytes[TP_MEMORY_KIND_COUNT];
+} tp_holdings;
+
+/* One node's memory on one device. */
+typedef struct {
+    const tp_node *node;   /* null for what was there before the start */
+    uint32_t next_of_node; /* an index plus one, like a node's first owner */
+    uint8_t device;
+    uint64_t saved_for; /* the serial number of the peak that `at_peak` is of */
+    tp_holdings live, at_peak, allocated;
+} tp_owner;
+
+typedef struct {
+    int64_t bytes;
+    int64_t reserved; /* the most there was, whenever that was */
+    int64_t time;
+    uint64_t serial;
+    const tp_node *node; /* whose allocation made the peak */
+} tp_peak;
+
+typedef struct {
+    int64_t live, reserved, blocks;
+    tp_peak peak;          /* since the newest mark */
+    int64_t recent_peak;   /* since a watch last began or ended */
+    uint32_t before_start; /* an owner's index plus one */
+    bool used;
+} tp_device_memory;
+
+typedef struct {
+    tp_holdings allocated; /* up to the mark */
+    tp_holdings at_peak;   /* of the stretch after it */
+} tp_marked_owner;
+
+typedef struct tp_ledger_mark {
+    struct tp_ledger_mark *older, *newer;
+    uint64_t serial;
+    int64_t live[TP_MAX_DEVICES];
+    tp_peak peaks[TP_MAX_DEVICES]; /* the newest mark's lack what is still in the devices' own */
+    tp_marked_owner *owners;
+    size_t capacity;
+} tp_ledger_mark;
+
+/* The highest live bytes of one device while a region is open. */
+typedef struct tp_peak_watch {
+    struct tp_peak_watch *next;
+    int device;
+    int64_t start_bytes, start_blocks, peak;
+} tp_peak_watch;
+
+/* A failed allocation, and who held what at that moment. */
+typedef struct {
+    int64_t time; /* 0 if there was none */
+    int device;
+    int64_t request, live, reserved;
+    const tp_node *node;
+    tp_holdings *owners;
+    size_t count;
+} tp_shortage;
+
+typedef struct {
+    pthread_mutex_t lock;
+    bool enabled;
+    uint64_t serial;
+    tp_blocks blocks;
+    tp_owner *owners;
+    size_t count, capacity;
+    tp_device_memory devices[TP_MAX_DEVICES];
+    tp_ledger_mark *newest_mark;
+    tp_curve *curves;
+    tp_peak_watch *watches;
+    tp_shortage suspected; /* a library may catch the error and try a smaller size */
+    tp_shortage confirmed;
+    tp_lane lane;
+    tp_names *names;
+    tp_timeline *timeline;
+} tp_ledger;
+
+/* Who allocates, and for what. A block that is freed within its own pass (an outermost module
+ * call, optimizer step or operator) turns out to have been a temporary. */
+typedef struct {
+    tp_node *node;
+    tp_memory_kind kind;
+    uint64_t pass; /* 0 outside any */
+} tp_purpose;
+
+void tp_ledger_init(tp_ledger *ledger, tp_names *names, tp_timeline *timeline);
+void tp_ledger_destroy(tp_ledger *ledger);
+
+/* Switching off forgets every live block. */
+void tp_ledger_enable(tp_ledger *ledger, bool enabled);
+
+/* What a device's allocator held before its events began to come. */
+void tp_ledger_set_base(tp_ledger *ledger, int device, int64_t live, int64_t reserved,
+                        int64_t blocks);
+
+void tp_ledger_allocate(tp_ledger *ledger, int64_t now, int device, uintptr_t address,
+                        int64_t bytes, tp_purpose purpose);
+
+/* `bytes` counts only for a block that is older than the ledger. */
+void tp_ledger_release(tp_ledger *ledger, int64_t now, int device, uintptr_t address, int64_t bytes,
+                       uint64_t pass);
+void tp_ledger_reserve(tp_ledger *ledger, int64_t now, int device, int64_t change);
+
+/* Says what a block is, and has been all along. With a node, it also goes to that node, and is
+ * taken in if it is older than the ledger. */
+void tp_ledger_identify(tp_ledger *ledger, int device, uintptr_t address, int64_t bytes,
+                        tp_node *node, tp_memory_kind kind);
+
+void tp_ledger_suspect_shortage(tp_ledger *ledger, int64_t now, int device, int64_t request,
+                                const tp_node *node);
+void tp_ledger_confirm_shortage(tp_ledger *ledger);
+
+/* A watch ends before its memory goes, and then gives the device as it stands. */
+void tp_ledger_begin_watch(tp_ledger *ledger, tp_peak_watch *watch, int device);
+tp_device_memory tp_ledger_end_watch(tp_ledger *ledger, tp_peak_watch *watch);
+tp_device_memory tp_ledger_device(tp_ledger *ledger, int device);
+
+void tp_ledger_add_curve(tp_ledger *ledger, tp_curve *curve);
+void tp_ledger_remove_curve(tp_ledger *ledger, tp_curve *curve);
+
+#endif

@@ -1,0 +1,60 @@
+/* Every string that the engine keeps, stored once. Finding a known one takes no lock. */
+#ifndef TP_CORE_NAMES_H
+#define TP_CORE_NAMES_H
+
+#include "core/base.h"
+#include "core/formulas.h"
+
+#include <pthread.h>
+
+enum {
+    TP_MAX_NAMES = 1 << 16,
+    TP_MAX_NAME_BYTES = 1 << 14,
+    TP_MAX_NAMES_BYTES = 1 << 24,
+};
+
+/* What a name tells about the calls that bear it. */
+typedef enum {
+    TP_ROLE_NONE,
+    TP_ROLE_DISPATCHED, /* an operator of the dispatcher, in which no Python usually runs */
+    TP_ROLE_EVALUATE,   /* autograd's wrapper around one backward node */
+    TP_ROLE_ACCUMULATE,
+    TP_ROLE_OPTIMIZER,
+    TP_ROLE_DATA,
+    TP_ROLE_MARKER,
+    TP_ROLE_COLLECTIVE, /* a kernel of NCCL */
+} tp_role;
+
+typedef struct {
+    uint64_t hash;
+    const tp_formula *formula;
+    uint32_t id;
+    uint32_t length;
+    tp_role role;
+    char text[];
+} tp_name;
+
+typedef struct {
+    pthread_mutex_t lock;
+    _Atomic(const tp_name *) *slots;
+    tp_name **by_id;
+    _Atomic uint32_t count;
+    size_t bytes;
+    const tp_name *none;  /* the empty string, id 0 */
+    const tp_name *other; /* stands for whatever a cap left out */
+    tp_tallies *tallies;
+} tp_names;
+
+/* A program can make up spare names without end, so they get only half of the table. */
+typedef enum { TP_NAME_NEEDED, TP_NAME_SPARE } tp_name_need;
+
+bool tp_names_init(tp_names *names, tp_tallies *tallies);
+void tp_names_destroy(tp_names *names);
+
+/* Never null: `names->other` when there is no room. Overlong text is cut. */
+const tp_name *tp_intern_text(tp_names *names, const char *text, size_t length, tp_name_need need);
+const tp_name *tp_intern(tp_names *names, const char *text);
+
+bool tp_starts_with(const char *text, const char *prefix);
+
+#endif

@@ -1,0 +1,251 @@
+#include "core/recording.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+/* A thread in a long call has not charged that time yet. */
+static void add_open_time(tp_mark *mark, tp_thread *thread) {
+    enum { ATTEMPTS = 4 };
+    for (int attempt = 0; attempt < ATTEMPTS; attempt++) {
+        int64_t since = atomic_load(&thread->since);
+        tp_node *node = atomic_load(&thread->running);
+        if (!node || node->id >= mark->nodes) {
+            return;
+        }
+        int64_t charged = atomic_load(&node->counters[TP_COUNTER_SELF_NS]);
+        if (since == atomic_load(&thread->since)) {
+            int64_t ended = TP_LOAD(&thread->first_letter_time);
+            int64_t open = (ended ? tp_min(ended, mark->time) : mark->time) - since;
+            if (node->label.kind == TP_KIND_PHASE) {
+                open -= TP_LOAD(&thread->lent_ns);
+            }
+            mark->counters[node->id][TP_COUNTER_SELF_NS] = charged + tp_max(0, open);
+            return;
+        }
+    }
+}
+
+static bool copy_counters(tp_engine *engine, tp_mark *mark) {
+    mark->nodes = TP_ACQUIRE(&engine->forest.count);
+    mark->counters = malloc((mark->nodes + (size_t)1) * sizeof *mark->counters);
+    if (!mark->counters) {
+        return false;
+    }
+    for (uint32_t id = 0; id < mark->nodes; id++) {
+        tp_node *node = tp_forest_node(&engine->forest, id);
+        for (size_t counter = 0; counter < TP_COUNTER_COUNT; counter++) {
+            mark->counters[id][counter] = TP_LOAD(&node->counters[counter]);
+        }
+    }
+    uint32_t threads = TP_ACQUIRE(&engine->thread_count);
+    for (uint32_t i = 0; i < threads; i++) {
+        add_open_time(mark, engine->threads[i]);
+    }
+    return true;
+}
+
+static bool push_mark(tp_recording *recording, int64_t now) {
+    tp_engine *engine = recording->engine;
+    tp_mark *mark = calloc(1, sizeof *mark);
+    if (!mark) {
+        return false;
+    }
+    /* Two threads may read the clock in one order and get here in the other. */
+    mark->time = engine->gpu.newest_mark ? tp_max(now, engine->gpu.newest_mark->time) : now;
+    mark->steps = recording->steps.finished;
+    if (copy_counters(engine, mark) && tp_gpu_mark_init(&engine->gpu, &mark->gpu, mark->time)) {
+        if (tp_ledger_mark_init(&engine->ledger, &mark->ledger, mark->time)) {
+            recording->marks[recording->mark_count++] = mark;
+            return true;
+        }
+        tp_gpu_mark_destroy(&engine->gpu, &mark->gpu);
+    }
+    free((void *)mark->counters);
+    free(mark);
+    return false;
+}
+
+static void pop_marks(tp_recording *recording, size_t kept) {
+    while (recording->mark_count > kept) {
+        tp_mark *mark = recording->marks[--recording->mark_count];
+        tp_gpu_mark_destroy(&recording->engine->gpu, &mark->gpu);
+        tp_ledger_mark_destroy(&recording->engine->ledger, &mark->ledger);
+        free((void *)mark->counters);
+        free(mark);
+    }
+}
+
+tp_recording *tp_recording_open(tp_engine *engine, int64_t now, tp_step_source weakest) {
+    tp_recording *recording = calloc(1, sizeof *recording);
+    if (!recording) {
+        return NULL;
+    }
+    recording->engine = engine;
+    recording->step_source = weakest;
+    for (size_t tally = 0; tally < TP_TALLY_COUNT; tally++) {
+        recording->tallies_at_start[tally] = TP_LOAD(&engine->tallies.counts[tally]);
+    }
+    pthread_mutex_lock(&engine->recordings_lock);
+    bool ok = tp_steps_init(&recording->steps, now) && push_mark(recording, now);
+    if (ok) {
+        tp_curve_init(&recording->curve, now);
+        tp_ledger_add_curve(&engine->ledger, &recording->curve);
+        pthread_mutex_lock(&engine->gpu.lock);
+        recording->steps.next = engine->gpu.steps;
+        engine->gpu.steps = &recording->steps;
+        pthread_mutex_unlock(&engine->gpu.lock);
+        recording->next = engine->recordings;
+        engine->recordings = recording;
+    }
+    pthread_mutex_unlock(&engine->recordings_lock);
+    if (!ok) {
+        tp_steps_destroy(&recording->steps);
+        free(recording);
+        return NULL;
+    }
+    return recording;
+}
+
+void tp_recording_close(tp_recording *recording) {
+    tp_engine *engine = recording->engine;
+    pthread_mutex_lock(&engine->recordings_lock);
+    TP_UNLINK(engine->recordings, recording);
+    pthread_mutex_lock(&engine->gpu.lock);
+    TP_UNLINK(engine->gpu.steps, &recording->steps);
+    pthread_mutex_unlock(&engine->gpu.lock);
+    tp_ledger_remove_curve(&engine->ledger, &recording->curve);
+    pop_marks(recording, 0);
+    pthread_mutex_unlock(&engine->recordings_lock);
+    tp_curve_destroy(&recording->curve);
+    tp_steps_destroy(&recording->steps);
+    free(recording);
+}
+
+static void read_live_bytes(tp_ledger *ledger, int64_t *cpu, int64_t *fullest_gpu) {
+    pthread_mutex_lock(&ledger->lock);
+    *cpu = ledger->devices[TP_CPU].live;
+    *fullest_gpu = 0;
+    for (size_t device = TP_CPU + 1; device < TP_MAX_DEVICES; device++) {
+        *fullest_gpu = tp_max(*fullest_gpu, ledger->devices[device].live);
+    }
+    pthread_mutex_unlock(&ledger->lock);
+}
+
+static void end_step(tp_recording *recording, int64_t now, tp_step_source source, uint64_t maker) {
+    tp_engine *engine = recording->engine;
+    bool stronger = source > recording->step_source;
+    if (source < recording->step_source ||
+        (!stronger && recording->step_maker && maker != recording->step_maker)) {
+        return;
+    }
+    recording->step_source = source;
+    recording->step_maker = maker;
+    int64_t cpu_bytes = 0;
+    int64_t gpu_bytes = 0;
+    read_live_bytes(&engine->ledger, &cpu_bytes, &gpu_bytes);
+    pthread_mutex_lock(&engine->gpu.lock);
+    if (stronger) {
+        tp_steps_rewind(&recording->steps);
+    }
+    tp_steps_finish(&recording->steps, now, cpu_bytes, gpu_bytes);
+    pthread_mutex_unlock(&engine->gpu.lock);
+
+    recording->stale_marks |= stronger;
+    if (recording->frozen) {
+        return;
+    }
+    pop_marks(recording, recording->stale_marks ? 1 : TP_MAX_MARKS);
+    recording->stale_marks = false;
+    int64_t steps = recording->steps.finished;
+    if (steps < (1 << TP_WARMUP_MARKS) && (steps & (steps - 1)) == 0) {
+        push_mark(recording, now);
+    }
+}
+
+void tp_recording_step(tp_recording *recording, int64_t now) {
+    pthread_mutex_lock(&recording->engine->recordings_lock);
+    end_step(recording, now, TP_STEP_CALLER, 0);
+    pthread_mutex_unlock(&recording->engine->recordings_lock);
+}
+
+void tp_engine_infer_step(tp_engine *engine, int64_t now, tp_step_source source, uint64_t maker) {
+    pthread_mutex_lock(&engine->recordings_lock);
+    for (tp_recording *recording = engine->recordings; recording; recording = recording->next) {
+        end_step(recording, now, source, maker);
+    }
+    pthread_mutex_unlock(&engine->recordings_lock);
+}
+
+bool tp_recording_freeze(tp_recording *recording, int64_t now) {
+    pthread_mutex_lock(&recording->engine->recordings_lock);
+    pop_marks(recording, recording->stale_marks ? 1 : TP_MAX_MARKS);
+    recording->stale_marks = false;
+    bool frozen = recording->frozen = push_mark(recording, now);
+    pthread_mutex_unlock(&recording->engine->recordings_lock);
+    return frozen;
+}
+
+void tp_recording_thaw(tp_recording *recording) {
+    pthread_mutex_lock(&recording->engine->recordings_lock);
+    pop_marks(recording, recording->mark_count - 1);
+    recording->frozen = false;
+    pthread_mutex_unlock(&recording->engine->recordings_lock);
+}
+
+static void add_node_rows(const tp_mark *from, const tp_mark *to, tp_builder *builder) {
+    for (uint32_t id = 0; id < to->nodes; id++) {
+        int64_t gains[TP_COUNTER_COUNT];
+        int64_t any = 0;
+        for (size_t counter = 0; counter < TP_COUNTER_COUNT; counter++) {
+            uint64_t before = id < from->nodes ? (uint64_t)from->counters[id][counter] : 0;
+            /* Open time, read while its thread ran on, can be a little ahead of what came. */
+            gains[counter] = tp_max(0, (int64_t)((uint64_t)to->counters[id][counter] - before));
+            any |= gains[counter];
+        }
+        int64_t row = any ? tp_builder_row(builder, tp_forest_node(builder->forest, id)) : 0;
+        if (row) {
+            memcpy(&builder->table->rows[row].cells[TP_FIRST_SUM], gains, sizeof gains);
+        }
+    }
+}
+
+bool tp_recording_part(tp_recording *recording, size_t index, tp_part *part) {
+    tp_engine *engine = recording->engine;
+    const tp_mark *from = recording->marks[index];
+    const tp_mark *to = recording->marks[index + 1];
+    *part = (tp_part){.start = from->time, .end = to->time, .steps = to->steps - from->steps};
+    tp_builder builder;
+    tp_builder_init(&builder, &engine->forest, &part->table);
+    add_node_rows(from, to, &builder);
+    tp_gpu_between(&engine->gpu, &from->gpu, &to->gpu, &builder, part->spans);
+    tp_ledger_between(&engine->ledger, &from->ledger, &to->ledger, &builder, part->memory);
+    tp_builder_destroy(&builder);
+    return !part->table.failed;
+}
+
+size_t tp_recording_steps(tp_recording *recording, tp_step *steps, int64_t *first_index) {
+    size_t count = 0;
+    pthread_mutex_lock(&recording->engine->gpu.lock);
+    int64_t end =
+        tp_min(recording->steps.finished, recording->marks[recording->mark_count - 1]->steps);
+    *first_index = tp_steps_first_kept(&recording->steps);
+    for (int64_t index = *first_index; index < end; index++) {
+        steps[count++] = *tp_steps_at(&recording->steps, index);
+    }
+    pthread_mutex_unlock(&recording->engine->gpu.lock);
+    return count;
+}
+
+bool tp_recording_curve(tp_recording *recording, int device, tp_curve_point *points) {
+    pthread_mutex_lock(&recording->engine->ledger.lock);
+    const tp_curve_point *known = recording->curve.points[device];
+    if (known) {
+        memcpy(points, known, TP_CURVE_POINTS * sizeof *points);
+    }
+    pthread_mutex_unlock(&recording->engine->ledger.lock);
+    return known != NULL;
+}
+
+int64_t tp_recording_tally(const tp_recording *recording, tp_tally tally) {
+    return TP_LOAD(&recording->engine->tallies.counts[tally]) - recording->tallies_at_start[tally];
+}

@@ -1,0 +1,53 @@
+#include "core/shapes.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+
+typedef struct {
+    char *text;
+    size_t length; /* goes on growing past the room */
+    size_t room;
+} sketch;
+
+static void put(sketch *out, const char *piece) {
+    for (; *piece; piece++, out->length++) {
+        if (out->length < out->room) {
+            out->text[out->length] = *piece;
+        }
+    }
+}
+
+static void put_args(sketch *out, const tp_arg *args, size_t count) {
+    put(out, "[");
+    for (const tp_arg *arg = args; arg < args + count; arg++) {
+        put(out, arg == args ? "" : ", ");
+        if (arg->kind == TP_ARG_TENSOR_LIST) {
+            put_args(out, arg->items, arg->count);
+            continue;
+        }
+        put(out, "[");
+        for (uint32_t i = 0; tp_is_tensor(arg) && i < arg->count; i++) {
+            char size[32];
+            snprintf(size, sizeof size, "%s%" PRId64, i ? ", " : "", arg->sizes[i]);
+            put(out, size);
+        }
+        put(out, "]");
+    }
+    put(out, "]");
+}
+
+size_t tp_format_shapes(const tp_inputs *inputs, char *text, size_t room) {
+    sketch out = {.room = room};
+    out.text = text;
+    put_args(&out, inputs->args, inputs->count);
+    return out.length <= room ? out.length : 0;
+}
+
+const tp_dtype *tp_first_dtype(const tp_inputs *inputs, size_t position) {
+    for (; position < inputs->count; position++) {
+        if (tp_is_tensor(&inputs->args[position])) {
+            return inputs->args[position].dtype;
+        }
+    }
+    return NULL;
+}

@@ -1,0 +1,175 @@
+#include "core/timeline.h"
+
+#include <signal.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+bool tp_start_thread(pthread_t *thread, void *(*run)(void *), void *argument) {
+    sigset_t all;
+    sigset_t before;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &before);
+    bool started = pthread_create(thread, NULL, run, argument) == 0;
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
+    return started;
+}
+
+void tp_timeline_init(tp_timeline *timeline, tp_tallies *tallies) {
+    pthread_mutex_init(&timeline->lock, NULL);
+    pthread_cond_init(&timeline->work_to_spill, NULL);
+    timeline->tallies = tallies;
+    timeline->spill_file = -1;
+    timeline->forgotten_until = INT64_MIN;
+}
+
+void tp_timeline_destroy(tp_timeline *timeline) {
+    tp_timeline_spill_to(timeline, -1);
+    for (tp_lane *lane = timeline->lanes; lane; lane = lane->next) {
+        free(lane->chunk);
+    }
+    while (timeline->oldest) {
+        tp_chunk *chunk = timeline->oldest;
+        timeline->oldest = chunk->next;
+        free(chunk);
+    }
+    pthread_cond_destroy(&timeline->work_to_spill);
+    pthread_mutex_destroy(&timeline->lock);
+}
+
+static void *spill(void *argument) {
+    tp_timeline *timeline = argument;
+    pthread_mutex_lock(&timeline->lock);
+    while (timeline->spill_file >= 0) {
+        tp_chunk *chunk = timeline->unspilled;
+        if (!chunk) {
+            pthread_cond_wait(&timeline->work_to_spill, &timeline->lock);
+            continue;
+        }
+        int file = timeline->spill_file;
+        off_t offset = (off_t)(timeline->spilled_events * (int64_t)sizeof(tp_event));
+        pthread_mutex_unlock(&timeline->lock);
+        ssize_t written = pwrite(file, chunk->events, sizeof chunk->events, offset);
+        pthread_mutex_lock(&timeline->lock);
+        if (written == (ssize_t)sizeof chunk->events) {
+            timeline->spilled_events += TP_EVENTS_PER_CHUNK;
+        } else {
+            tp_tally_add(timeline->tallies, TP_TALLY_DROPPED_EVENTS, TP_EVENTS_PER_CHUNK);
+        }
+        timeline->unspilled = chunk->next;
+    }
+    timeline->unspilled = NULL;
+    pthread_mutex_unlock(&timeline->lock);
+    return NULL;
+}
+
+static void set_spill_file(tp_timeline *timeline, int file) {
+    pthread_mutex_lock(&timeline->lock);
+    timeline->spill_file = file;
+    timeline->spilled_events = 0;
+    pthread_cond_signal(&timeline->work_to_spill);
+    pthread_mutex_unlock(&timeline->lock);
+}
+
+bool tp_timeline_spill_to(tp_timeline *timeline, int file) {
+    if (file == timeline->spill_file) {
+        return true;
+    }
+    if (timeline->spill_file >= 0) {
+        set_spill_file(timeline, -1);
+        pthread_join(timeline->spiller, NULL);
+    }
+    if (file < 0) {
+        return true;
+    }
+    set_spill_file(timeline, file);
+    if (tp_start_thread(&timeline->spiller, spill, timeline)) {
+        return true;
+    }
+    pthread_mutex_lock(&timeline->lock);
+    timeline->spill_file = -1;
+    timeline->unspilled = NULL;
+    pthread_mutex_unlock(&timeline->lock);
+    return false;
+}
+
+static void forget(tp_timeline *timeline, const tp_chunk *chunk) {
+    for (size_t i = 0; i < TP_EVENTS_PER_CHUNK; i++) {
+        timeline->forgotten_until = tp_max(timeline->forgotten_until, chunk->events[i].end);
+    }
+}
+
+static tp_chunk *spare_chunk(tp_timeline *timeline) {
+    tp_chunk *spare = NULL;
+    while (timeline->full_chunks >= TP_RECENT_CHUNKS && timeline->oldest != timeline->unspilled) {
+        free(spare);
+        spare = timeline->oldest;
+        timeline->oldest = spare->next;
+        timeline->full_chunks--;
+        forget(timeline, spare);
+    }
+    return spare || timeline->full_chunks >= TP_MAX_CHUNKS ? spare : malloc(sizeof(tp_chunk));
+}
+
+static void queue_full_chunk(tp_timeline *timeline, tp_chunk *chunk) {
+    *(timeline->oldest ? &timeline->newest->next : &timeline->oldest) = chunk;
+    timeline->newest = chunk;
+    timeline->full_chunks++;
+    if (timeline->spill_file >= 0 && !timeline->unspilled) {
+        timeline->unspilled = chunk;
+        pthread_cond_signal(&timeline->work_to_spill);
+    }
+}
+
+bool tp_timeline_renew(tp_timeline *timeline, tp_lane *lane) {
+    pthread_mutex_lock(&timeline->lock);
+    tp_chunk *fresh = spare_chunk(timeline);
+    if (fresh) {
+        if (lane->chunk) {
+            queue_full_chunk(timeline, lane->chunk);
+        } else {
+            lane->next = timeline->lanes;
+            timeline->lanes = lane;
+        }
+        fresh->next = NULL;
+        TP_STORE(&fresh->count, 0);
+        lane->chunk = fresh;
+    } else {
+        tp_tally_add(timeline->tallies, TP_TALLY_DROPPED_EVENTS, 1);
+    }
+    pthread_mutex_unlock(&timeline->lock);
+    return fresh != NULL;
+}
+
+static void copy_chunk(tp_chunk *chunk, int64_t since, tp_timeline_copy *copy) {
+    uint32_t count = TP_ACQUIRE(&chunk->count);
+    for (uint32_t i = 0; i < count; i++) {
+        if (chunk->events[i].end >= since) {
+            copy->events[copy->count++] = chunk->events[i];
+        }
+    }
+}
+
+bool tp_timeline_read(tp_timeline *timeline, int64_t since, bool unspilled_only,
+                      tp_timeline_copy *copy) {
+    pthread_mutex_lock(&timeline->lock);
+    size_t chunks = timeline->full_chunks + 1;
+    for (tp_lane *lane = timeline->lanes; lane; lane = lane->next) {
+        chunks++;
+    }
+    *copy = (tp_timeline_copy){
+        .events = malloc(chunks * TP_EVENTS_PER_CHUNK * sizeof(tp_event)),
+        .spilled_events = timeline->spilled_events,
+        .forgotten_until = timeline->forgotten_until,
+    };
+    if (copy->events) {
+        tp_chunk *first = unspilled_only ? timeline->unspilled : timeline->oldest;
+        for (tp_chunk *chunk = first; chunk; chunk = chunk->next) {
+            copy_chunk(chunk, since, copy);
+        }
+        for (tp_lane *lane = timeline->lanes; lane; lane = lane->next) {
+            copy_chunk(lane->chunk, since, copy);
+        }
+    }
+    pthread_mutex_unlock(&timeline->lock);
+    return copy->events != NULL;
+}

@@ -1,0 +1,99 @@
+/* The newest events, in order of arrival. Totals never depend on them.
+ *
+ * Each writer fills a chunk of its own, and locks only to swap a full one for the oldest. While
+ * a spill file is set, a thread also writes every full chunk there. */
+#ifndef TP_CORE_TIMELINE_H
+#define TP_CORE_TIMELINE_H
+
+#include "core/base.h"
+
+#include <pthread.h>
+
+enum {
+    TP_EVENTS_PER_CHUNK = 512,
+    TP_RECENT_CHUNKS = 256,
+    TP_MAX_CHUNKS = 2048, /* how far the spill file may lag before events are dropped */
+};
+
+enum { TP_EVENT_OVERLAPPED = 1 }; /* it ended before a call that began inside it */
+
+/* For memory, `end` is the start again, `value` the live bytes and `link` the KiB reserved. */
+typedef struct {
+    int64_t start;
+    int64_t end;
+    int64_t value; /* a call's shapes, as a name's id; a copy's bytes */
+    uint32_t name;
+    uint32_t track; /* the thread or the stream */
+    uint32_t link;  /* pairs a launch with its GPU work; a call's source line, as a name's id */
+    uint8_t kind;
+    uint8_t phase;
+    uint8_t device;
+    uint8_t flags;
+} tp_event;
+
+typedef struct tp_chunk {
+    struct tp_chunk *next;
+    _Atomic uint32_t count;
+    tp_event events[TP_EVENTS_PER_CHUNK];
+} tp_chunk;
+
+/* One writer at a time. Zeroed memory is a new lane; it must last as long as the timeline. */
+typedef struct tp_lane {
+    tp_chunk *chunk;
+    struct tp_lane *next;
+} tp_lane;
+
+typedef struct {
+    pthread_mutex_t lock;
+    pthread_cond_t work_to_spill;
+    _Atomic bool enabled;
+    tp_lane *lanes;
+    tp_chunk *oldest, *newest; /* the full chunks */
+    size_t full_chunks;
+    int64_t forgotten_until; /* events that ended by then may be gone from memory */
+    tp_tallies *tallies;
+
+    int spill_file; /* -1 without one */
+    pthread_t spiller;
+    tp_chunk *unspilled; /* the first full chunk that is not in the file yet */
+    int64_t spilled_events;
+} tp_timeline;
+
+void tp_timeline_init(tp_timeline *timeline, tp_tallies *tallies);
+void tp_timeline_destroy(tp_timeline *timeline);
+
+/* Spills to `file` from now on; -1 stops. The caller keeps the file open until then. */
+bool tp_timeline_spill_to(tp_timeline *timeline, int file);
+
+bool tp_timeline_renew(tp_timeline *timeline, tp_lane *lane);
+
+static inline bool tp_timeline_enabled(tp_timeline *timeline) {
+    return TP_LOAD(&timeline->enabled);
+}
+
+static inline void tp_timeline_add(tp_timeline *timeline, tp_lane *lane, tp_event event) {
+    if (TP_UNLIKELY(!lane->chunk || TP_LOAD(&lane->chunk->count) == TP_EVENTS_PER_CHUNK) &&
+        !tp_timeline_renew(timeline, lane)) {
+        return;
+    }
+    uint32_t count = TP_LOAD(&lane->chunk->count);
+    lane->chunk->events[count] = event;
+    TP_PUBLISH(&lane->chunk->count, count + 1);
+}
+
+typedef struct {
+    tp_event *events; /* the caller frees them */
+    size_t count;
+    int64_t spilled_events; /* how many the file has */
+    int64_t forgotten_until;
+} tp_timeline_copy;
+
+/* Copies the events in memory that ended at `since` or later: all of them, or only those that
+ * the spill file lacks. */
+bool tp_timeline_read(tp_timeline *timeline, int64_t since, bool unspilled_only,
+                      tp_timeline_copy *copy);
+
+/* Starts a thread of ours, which no signal is delivered to. */
+bool tp_start_thread(pthread_t *thread, void *(*run)(void *), void *argument);
+
+#endif

@@ -1,0 +1,138 @@
+#include "core/tree.h"
+
+#include "core/shapes.h"
+
+#include <stdlib.h>
+
+/* A hash of real shapes is odd, so these never meet one. */
+enum { FAMILY_KEY = 2, OTHER_SHAPES = 4, MIRROR_SEED = 6 };
+
+/* The last nodes are kept back, so that a new thread can still have its root. */
+enum { NODES_KEPT_FOR_ROOTS = 2048 };
+
+void tp_forest_init(tp_forest *forest, tp_names *names) {
+    pthread_mutex_init(&forest->lock, NULL);
+    forest->names = names;
+}
+
+void tp_forest_destroy(tp_forest *forest) {
+    for (size_t i = 0; i < TP_COUNT_OF(forest->chunks); i++) {
+        free(forest->chunks[i]);
+    }
+    pthread_mutex_destroy(&forest->lock);
+}
+
+static tp_node *new_node(tp_forest *forest, tp_node *parent, const tp_label *label,
+                         uint32_t limit) {
+    tp_node *node = NULL;
+    pthread_mutex_lock(&forest->lock);
+    uint32_t id = TP_LOAD(&forest->count);
+    if (id < limit) {
+        tp_node **chunk = &forest->chunks[id / TP_NODES_PER_CHUNK];
+        if (!*chunk) {
+            *chunk = aligned_alloc(_Alignof(tp_node), TP_NODES_PER_CHUNK * sizeof(tp_node));
+        }
+        if (*chunk) {
+            node = tp_forest_node(forest, id);
+            *node = (tp_node){.id = id, .label = *label, .parent = parent};
+            node->module = parent ? parent->module : NULL;
+            if (label->kind == TP_KIND_MODULE) {
+                node->module = node;
+            }
+            TP_PUBLISH(&forest->count, id + 1);
+        }
+    }
+    pthread_mutex_unlock(&forest->lock);
+    return node;
+}
+
+bool tp_tree_init(tp_tree *tree, tp_forest *forest, const tp_name *name, int32_t thread_id) {
+    tp_label root = {.name = name, .kind = TP_KIND_THREAD, .tag = thread_id};
+    tp_label overflow = {.name = forest->names->other, .kind = TP_KIND_OP};
+    tree->forest = forest;
+    tree->root = new_node(forest, NULL, &root, TP_MAX_NODES);
+    tree->overflow = tree->root ? new_node(forest, tree->root, &overflow, TP_MAX_NODES) : NULL;
+    return tree->overflow != NULL;
+}
+
+void tp_tree_destroy(tp_tree *tree) { tp_map_free(&tree->children); }
+
+static uint32_t name_shapes(tp_names *names, const tp_inputs *inputs) {
+    char text[4096];
+    size_t length = tp_format_shapes(inputs, text, sizeof text);
+    return (length ? tp_intern_text(names, text, length, TP_NAME_SPARE) : names->other)->id;
+}
+
+static uint32_t name_dtype(tp_names *names, const tp_formula *formula, const tp_inputs *inputs) {
+    const tp_dtype *dtype = tp_first_dtype(inputs, formula ? formula->first : 0);
+    return dtype ? tp_intern(names, dtype->name)->id : 0;
+}
+
+tp_node *tp_tree_grow(tp_tree *tree, tp_node *parent, tp_label label, const tp_inputs *inputs) {
+    tp_names *names = tree->forest->names;
+    bool named_region = label.kind == TP_KIND_REGION && label.name != names->other;
+    if (named_region && parent->region_children >= TP_MAX_REGIONS_PER_PARENT) {
+        label.name = names->other;
+        label.site = (tp_site){0};
+        return tp_tree_child(tree, parent, &label, NULL);
+    }
+    uint64_t family = tp_family_key(parent, &label);
+    tp_node *eldest = tp_map_get(&tree->children, family + FAMILY_KEY).pointer;
+    bool own_shapes = label.shapes_hash & 1;
+    if (own_shapes && inputs) {
+        label.dtype = name_dtype(names, label.name->formula, inputs);
+    }
+    if (own_shapes && eldest && eldest->shape_variants >= TP_MAX_SHAPES_PER_OP) {
+        label.shapes_hash = tp_pair(label.dtype, OTHER_SHAPES); /* the roofline needs the type */
+        label.shapes = names->other->id;
+        return tp_tree_child(tree, parent, &label, NULL);
+    }
+    uint32_t limit = TP_MAX_NODES - NODES_KEPT_FOR_ROOTS;
+    if (own_shapes && inputs && TP_LOAD(&tree->forest->count) < limit) {
+        label.shapes = name_shapes(names, inputs);
+    }
+    tp_node *node = new_node(tree->forest, parent, &label, limit);
+    if (!node ||
+        !tp_map_put(&tree->children, family + label.shapes_hash, (tp_value){.pointer = node})) {
+        tp_tally_add(names->tallies, TP_TALLY_CAPPED_NODES, 1);
+        return tree->overflow;
+    }
+    parent->region_children += named_region;
+    if (own_shapes) {
+        if (!eldest) {
+            eldest = node;
+            tp_map_put(&tree->children, family + FAMILY_KEY, (tp_value){.pointer = node});
+        }
+        eldest->shape_variants++;
+    }
+    return node;
+}
+
+tp_node *tp_tree_mirror_modules(tp_tree *tree, tp_node *base, const tp_node *module,
+                                tp_phase phase) {
+    if (!module) {
+        return base;
+    }
+    uint64_t key = tp_mix(tp_mix(MIRROR_SEED, phase), tp_pair(base->id, module->id));
+    tp_node *mirror = tp_map_get(&tree->children, key).pointer;
+    if (!mirror) {
+        tp_node *parent = tp_tree_mirror_modules(tree, base, module->parent->module, phase);
+        tp_label label = module->label;
+        label.phase = (uint8_t)phase;
+        mirror = tp_tree_child(tree, parent, &label, NULL);
+        if (mirror != tree->overflow) {
+            tp_map_put(&tree->children, key, (tp_value){.pointer = mirror});
+        }
+    }
+    return mirror;
+}
+
+tp_node *tp_tree_mirror_regions(tp_tree *tree, const tp_node *node) {
+    while (node && node->label.kind != TP_KIND_REGION) {
+        node = node->parent;
+    }
+    if (!node) {
+        return tree->root;
+    }
+    return tp_tree_child(tree, tp_tree_mirror_regions(tree, node->parent), &node->label, NULL);
+}

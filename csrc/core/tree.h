@@ -1,0 +1,105 @@
+/* The call trees: one per thread, which is its only writer. Nodes never move or go. */
+#ifndef TP_CORE_TREE_H
+#define TP_CORE_TREE_H
+
+#include "core/containers.h"
+#include "core/names.h"
+
+enum {
+    TP_MAX_NODES = 1 << 18,
+    TP_MAX_SHAPES_PER_OP = 16,
+    TP_MAX_REGIONS_PER_PARENT = 64,
+    TP_NODES_PER_CHUNK = 256,
+};
+
+/* Where in Python a call was made, as ids of names. */
+typedef struct {
+    uint32_t stack;
+    uint32_t line;
+} tp_site;
+
+/* What sets a node apart from its siblings. */
+typedef struct {
+    const tp_name *name;
+    uint64_t shapes_hash; /* 0 without shapes */
+    uint32_t shapes;      /* a name's id, as is the type; both are filled in with the node */
+    uint32_t dtype;
+    tp_site site;
+    int32_t tag; /* a thread's id, or a region's owner */
+    uint8_t kind;
+    uint8_t phase;
+} tp_label;
+
+typedef enum {
+    TP_COUNTER_CALLS,
+    TP_COUNTER_SELF_NS,
+    TP_COUNTER_FLOPS_LOW,
+    TP_COUNTER_FLOPS_HIGH,
+    TP_COUNTER_MOVED_LOW,
+    TP_COUNTER_MOVED_HIGH,
+    TP_COUNTER_FORMULA_CALLS, /* calls whose FLOPs are known, even if they are 0 */
+    TP_COUNTER_COUNT
+} tp_counter;
+
+typedef struct tp_node {
+    _Alignas(64) _Atomic int64_t counters[TP_COUNTER_COUNT];
+    uint32_t id;             /* greater than its parent's */
+    uint16_t shape_variants; /* counted on the first of the siblings that differ only in shapes */
+    uint16_t region_children;
+    tp_label label;
+    struct tp_node *parent;
+    struct tp_node *module; /* the nearest one, this node included */
+    uint32_t first_owner;   /* the memory ledger's, under its lock */
+} tp_node;
+
+/* All the trees' nodes. */
+typedef struct {
+    pthread_mutex_t lock;
+    _Atomic uint32_t count;
+    tp_node *chunks[TP_MAX_NODES / TP_NODES_PER_CHUNK];
+    tp_names *names;
+} tp_forest;
+
+typedef struct {
+    tp_forest *forest;
+    tp_node *root;
+    tp_node *overflow; /* stands for every node that there was no room for */
+    tp_map children;
+} tp_tree;
+
+void tp_forest_init(tp_forest *forest, tp_names *names);
+void tp_forest_destroy(tp_forest *forest);
+
+static inline tp_node *tp_forest_node(const tp_forest *forest, uint32_t id) {
+    return &forest->chunks[id / TP_NODES_PER_CHUNK][id % TP_NODES_PER_CHUNK];
+}
+
+bool tp_tree_init(tp_tree *tree, tp_forest *forest, const tp_name *name, int32_t thread_id);
+void tp_tree_destroy(tp_tree *tree);
+
+/* The key of the siblings that differ only in their shapes. */
+static inline uint64_t tp_family_key(const tp_node *parent, const tp_label *label) {
+    uint64_t key = tp_mix(label->name->hash, tp_pair(parent->id, label->site.stack));
+    return tp_mix(key, tp_pair((uint32_t)label->tag, ((uint32_t)label->kind << 8) | label->phase));
+}
+
+tp_node *tp_tree_grow(tp_tree *tree, tp_node *parent, tp_label label, const tp_inputs *inputs);
+
+/* Finds or makes a child; never null. `inputs` gives a new node its shapes, if the label has only
+ * their hash. */
+static inline tp_node *tp_tree_child(tp_tree *tree, tp_node *parent, const tp_label *label,
+                                     const tp_inputs *inputs) {
+    uint64_t key = tp_family_key(parent, label) + label->shapes_hash;
+    tp_node *child = tp_map_get(&tree->children, key).pointer;
+    return TP_LIKELY(child) ? child : tp_tree_grow(tree, parent, *label, inputs);
+}
+
+/* Repeats under `base` the modules from the outermost down to `module`, which may be null or of
+ * another tree, and returns the last. */
+tp_node *tp_tree_mirror_modules(tp_tree *tree, tp_node *base, const tp_node *module,
+                                tp_phase phase);
+
+/* Likewise, under the root, the regions around `node`. */
+tp_node *tp_tree_mirror_regions(tp_tree *tree, const tp_node *node);
+
+#endif
