@@ -1,0 +1,295 @@
+// Hands torch's operator and CPU allocator events straight to the engine. It is compiled on the
+// user's machine, against their torch, and never unloaded: callbacks outlive their removal.
+#include "core/entrance.h"
+
+#include <ATen/SequenceNumber.h>
+#include <ATen/record_function.h>
+#include <c10/core/CPUAllocator.h>
+#include <c10/core/GradMode.h>
+
+#include <array>
+#include <atomic>
+#include <exception>
+
+namespace {
+
+const tp_entrance *engine;
+
+// ---- Inputs ----
+
+constexpr size_t MAX_ARGS = 32;
+constexpr size_t MAX_LISTED_TENSORS = 8 * size_t{TP_MAX_LIST_ITEMS};
+
+std::array<tp_dtype, c10::NumScalarTypes> dtypes;
+
+void name_dtypes() {
+    for (size_t i = 0; i < dtypes.size(); i++) {
+        auto type = static_cast<c10::ScalarType>(i);
+        bool defined = type != c10::ScalarType::Undefined;
+        dtypes[i] = {c10::toString(type),
+                     static_cast<uint32_t>(defined ? c10::elementSize(type) : 0)};
+    }
+}
+
+void describe_tensor(const c10::TensorImpl *tensor, tp_arg &arg) {
+    constexpr auto opaque =
+        c10::sparse_ks | c10::sparse_csr_ks | c10::DispatchKeySet(c10::DispatchKey::Python);
+    // sizes() throws for nested and symbolic tensors, and may call Python for others.
+    if (tensor == c10::UndefinedTensorImpl::singleton() || tensor->is_nested() ||
+        tensor->has_symbolic_sizes_strides()) {
+        arg.kind = TP_ARG_OTHER;
+        return;
+    }
+    c10::IntArrayRef sizes = tensor->sizes_default();
+    caffe2::TypeMeta type = tensor->dtype();
+    arg.sizes = sizes.data();
+    arg.count = static_cast<uint32_t>(sizes.size());
+    arg.dtype = &dtypes[static_cast<size_t>(type.isScalarType() ? type.toScalarType()
+                                                                : c10::ScalarType::Undefined)];
+    arg.kind = (tensor->key_set().raw_repr() & opaque.raw_repr() & ~c10::full_backend_mask) != 0
+                   ? TP_ARG_OPAQUE_TENSOR
+                   : TP_ARG_TENSOR;
+}
+
+size_t describe_list(c10::ArrayRef<c10::IValue> list, tp_arg *items, size_t room, tp_arg &arg) {
+    if (list.empty() || list.size() > std::min<size_t>(room, TP_MAX_LIST_ITEMS)) {
+        return 0;
+    }
+    for (size_t i = 0; i < list.size(); i++) {
+        if (!list[i].isTensor()) {
+            return 0;
+        }
+        describe_tensor(list[i].toTensor().unsafeGetTensorImpl(), items[i]);
+        if (items[i].kind == TP_ARG_OTHER) {
+            return 0;
+        }
+    }
+    arg.items = items;
+    arg.count = static_cast<uint32_t>(list.size());
+    arg.kind = TP_ARG_TENSOR_LIST;
+    return list.size();
+}
+
+bool read_int(const c10::IValue &value, int64_t *out) {
+    if (!value.isInt() && !value.isBool()) {
+        return false;
+    }
+    *out = value.isInt() ? value.toInt() : static_cast<int64_t>(value.toBool());
+    return true;
+}
+
+size_t read_ints(const void *source, size_t position, int64_t *out, size_t room) {
+    auto values = static_cast<const at::RecordFunction *>(source)->inputs();
+    if (position >= values.size()) {
+        return 0;
+    }
+    const c10::IValue &value = values[position];
+    auto items = value.isList() ? value.toListRef() : c10::ArrayRef<c10::IValue>(value);
+    size_t count = 0;
+    while (count < room && count < items.size() && read_int(items[count], out + count)) {
+        count++;
+    }
+    return count;
+}
+
+// ---- Operators ----
+
+std::atomic<bool> watching_memory;
+
+bool find_storage(const c10::TensorImpl *tensor, tp_storage *found) {
+    const c10::StorageImpl *storage = tensor->unsafe_storage().unsafeGetStorageImpl();
+    if (storage == nullptr || storage->sym_nbytes().is_heap_allocated()) {
+        return false;
+    }
+    // Without the checks, which would copy a copy-on-write tensor or throw for a fake one.
+    const c10::DataPtr &data =
+        const_cast<c10::StorageImpl *>(storage)->_mutable_data_ptr_no_checks();
+    if (data.get() == nullptr || !(data.device().is_cpu() || data.device().is_cuda())) {
+        return false;
+    }
+    *found = {data.device().is_cpu() ? 0 : data.device().index() + 1,
+              reinterpret_cast<uintptr_t>(data.get()), static_cast<int64_t>(storage->nbytes())};
+    return true;
+}
+
+void report_gradient(const at::RecordFunction &call) {
+    tp_storage storage;
+    if (call.inputs().size() == 1 && call.inputs()[0].isTensor() &&
+        find_storage(call.inputs()[0].toTensor().unsafeGetTensorImpl(), &storage)) {
+        engine->gradient(storage.device, storage.address);
+    }
+}
+
+template <bool with_inputs>
+std::unique_ptr<at::ObserverContext> on_start(const at::RecordFunction &call) {
+    tp_entry entry{};
+    entry.token = reinterpret_cast<uintptr_t>(&call);
+    entry.sequence = call.seqNr();
+    if (C10_UNLIKELY(call.scope() == at::RecordScope::USER_SCOPE)) {
+        entry.scope = TP_SCOPE_RANGE;
+    } else if (C10_UNLIKELY(call.scope() == at::RecordScope::BACKWARD_FUNCTION)) {
+        entry.scope = TP_SCOPE_BACKWARD_NODE;
+        entry.forward_thread = call.forwardThreadId();
+        entry.grad_enabled = c10::GradMode::is_enabled();
+        // Only AccumulateGrad has no number.
+        if (with_inputs && entry.sequence < 0 && watching_memory.load(std::memory_order_relaxed)) {
+            report_gradient(call);
+        }
+    }
+    if constexpr (with_inputs) {
+        std::array<tp_arg, MAX_ARGS + MAX_LISTED_TENSORS> args;
+        auto values = call.inputs();
+        tp_inputs inputs{args.data(), std::min(values.size(), MAX_ARGS), read_ints, &call};
+        size_t used = MAX_ARGS;
+        for (size_t i = 0; i < inputs.count; i++) {
+            args[i].kind = TP_ARG_OTHER;
+            if (values[i].isTensor()) {
+                describe_tensor(values[i].toTensor().unsafeGetTensorImpl(), args[i]);
+            } else if (values[i].isList()) {
+                used += describe_list(values[i].toListRef(), args.data() + used, args.size() - used,
+                                      args[i]);
+            }
+        }
+        entry.inputs = &inputs;
+        engine->enter(call.name(), &entry);
+    } else {
+        engine->enter(call.name(), &entry);
+    }
+    return nullptr;
+}
+
+void on_end(const at::RecordFunction &call, at::ObserverContext * /*unused*/) {
+    auto token = reinterpret_cast<uintptr_t>(&call);
+    if (C10_UNLIKELY(call.scope() == at::RecordScope::USER_SCOPE || call.isAsync())) {
+        engine->leave_range(token, call.threadId());
+    } else {
+        engine->leave(token, std::uncaught_exceptions() > 0);
+    }
+}
+
+at::CallbackHandle callback;
+
+void listen_to_calls(unsigned sources) {
+    if (callback != 0) {
+        at::removeCallback(callback);
+        callback = 0;
+    }
+    if ((sources & TP_LISTEN_RANGES) == 0) {
+        return;
+    }
+    std::unordered_set<at::RecordScope, std::hash<at::RecordScope>> scopes{
+        at::RecordScope::USER_SCOPE, at::RecordScope::BACKWARD_FUNCTION};
+    if ((sources & TP_LISTEN_OPS) != 0) {
+        scopes.insert({at::RecordScope::FUNCTION, at::RecordScope::TORCHSCRIPT_FUNCTION});
+    }
+    bool with_inputs = (sources & TP_LISTEN_INPUTS) != 0;
+    callback = at::addGlobalCallback(
+        at::RecordFunctionCallback(with_inputs ? on_start<true> : on_start<false>, on_end)
+            .needsInputs(with_inputs)
+            .scopes(scopes));
+}
+
+// ---- The CPU allocator ----
+
+c10::Allocator *inner_allocator;
+c10::DeleterFnPtr inner_deleter;
+
+void release(void *data) {
+    if (watching_memory.load(std::memory_order_relaxed)) {
+        engine->release(0, reinterpret_cast<uintptr_t>(data), 0);
+    }
+    inner_deleter(data);
+}
+
+// Only the deleter is swapped: raw_allocate and copy-on-write need the context to be the data.
+struct WatchingAllocator final : c10::Allocator {
+    c10::DataPtr allocate(size_t bytes) override {
+        if (!watching_memory.load(std::memory_order_relaxed)) {
+            return inner_allocator->allocate(bytes); // older storages still come here to grow
+        }
+        try {
+            c10::DataPtr data = inner_allocator->allocate(bytes);
+            if (data.compare_exchange_deleter(inner_deleter, release)) {
+                engine->allocate(0, reinterpret_cast<uintptr_t>(data.get()),
+                                 static_cast<int64_t>(bytes));
+            }
+            return data;
+        } catch (...) {
+            engine->out_of_memory(0, static_cast<int64_t>(bytes));
+            throw;
+        }
+    }
+
+    c10::DeleterFnPtr raw_deleter() const override { return release; }
+
+    bool is_simple_data_ptr(const c10::DataPtr &data) const override {
+        return inner_allocator->is_simple_data_ptr(data);
+    }
+
+    void copy_data(void *target, const void *source, size_t bytes) const override {
+        inner_allocator->copy_data(target, source, bytes);
+    }
+};
+
+bool listen_to_memory(bool on) {
+    static auto *const wrapper = new WatchingAllocator; // storages keep pointing at it
+    watching_memory = on;
+    c10::Allocator *current = c10::GetCPUAllocator();
+    if (!on) {
+        if (current == wrapper) {
+            c10::SetCPUAllocator(inner_allocator);
+        }
+        return true;
+    }
+    if (inner_allocator == nullptr && current->raw_deleter() != nullptr) {
+        inner_allocator = current;
+        inner_deleter = current->raw_deleter();
+    }
+    if (current == inner_allocator) {
+        c10::SetCPUAllocator(wrapper);
+    }
+    return c10::GetCPUAllocator() == wrapper;
+}
+
+bool watch(void *address, tp_storage *found) {
+    const auto *tensor = static_cast<c10::TensorImpl *>(address);
+    if (!find_storage(tensor, found)) {
+        return false;
+    }
+    if (found->device == 0 && inner_deleter != nullptr) {
+        c10::DataPtr &data =
+            tensor->unsafe_storage().unsafeGetStorageImpl()->_mutable_data_ptr_no_checks();
+        // Mapped or shared memory has another deleter, and counts as alive until stop.
+        std::ignore = data.compare_exchange_deleter(inner_deleter, release);
+    }
+    return true;
+}
+
+bool listen(unsigned sources) {
+    static unsigned call_sources;
+    try {
+        if (call_sources != (sources & ~unsigned{TP_LISTEN_MEMORY})) {
+            call_sources = sources & ~unsigned{TP_LISTEN_MEMORY};
+            listen_to_calls(call_sources);
+        }
+        return listen_to_memory((sources & TP_LISTEN_MEMORY) != 0);
+    } catch (const std::exception &) {
+        return false;
+    }
+}
+
+int64_t next_sequence() { return static_cast<int64_t>(at::sequence_number::peek()); }
+
+} // namespace
+
+extern "C" __attribute__((visibility("default"))) const tp_bridge *
+torchprof_bridge(const tp_entrance *entrance) {
+    static const tp_bridge bridge{listen, next_sequence, at::RecordFunction::currentThreadId,
+                                  watch};
+    if (entrance->version != TP_ENTRANCE_VERSION) {
+        return nullptr;
+    }
+    engine = entrance;
+    name_dtypes();
+    return &bridge;
+}

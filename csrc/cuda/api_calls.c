@@ -1,0 +1,41 @@
+#include "cuda/api_calls.h"
+
+#include "core/names.h"
+
+#include <string.h>
+
+const char *tp_api_name(CUpti_CallbackDomain domain, uint32_t id) {
+    const char *name = NULL;
+    return tp_cupti.cuptiGetCallbackName(domain, id, &name) == CUPTI_SUCCESS ? name : NULL;
+}
+
+tp_api_class tp_classify_api(const char *name) {
+    static const struct {
+        const char *prefix;
+        tp_api_class class;
+    } classes[] = {
+        {"LaunchHostFunc", TP_API_IGNORED},
+        {"Launch", TP_API_LAUNCH},
+        {"GraphLaunch", TP_API_LAUNCH},
+        {"Memcpy", TP_API_LAUNCH},
+        {"Memset", TP_API_LAUNCH},
+        {"StreamBeginCapture", TP_API_BEGIN_CAPTURE},
+        {"StreamEndCapture", TP_API_END_CAPTURE},
+    };
+    tp_plain_api_name(&name);
+    if (!tp_starts_with(name, "cu")) {
+        return TP_API_IGNORED;
+    }
+    name += tp_starts_with(name, "cuda") ? strlen("cuda") : strlen("cu");
+    for (size_t i = 0; i < TP_COUNT_OF(classes); i++) {
+        if (tp_starts_with(name, classes[i].prefix)) {
+            return classes[i].class;
+        }
+    }
+    return TP_API_IGNORED;
+}
+
+size_t tp_plain_api_name(const char **name) {
+    *name += strspn(*name, "_");
+    return strcspn(*name, "_");
+}

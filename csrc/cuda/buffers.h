@@ -1,0 +1,35 @@
+/* The buffers that CUPTI fills. Its callbacks only queue them, so that they stay short. */
+#ifndef TP_CUDA_BUFFERS_H
+#define TP_CUDA_BUFFERS_H
+
+#include "core/base.h"
+
+enum {
+    TP_BUFFER_BYTES = 1 << 20,
+    TP_MAX_QUEUED_BUFFERS = 64, /* further ones are counted and discarded */
+};
+
+typedef struct tp_buffer {
+    struct tp_buffer *next;
+    size_t used;
+    _Alignas(8) uint8_t bytes[TP_BUFFER_BYTES];
+} tp_buffer;
+
+/* Registers the callbacks again, since any other client of CUPTI replaces them. */
+int tp_buffers_register(void);
+
+/* Drops what is queued, and frees all that CUPTI does not hold. Later buffers are dropped too. */
+void tp_buffers_close(void);
+
+/* Waits until a buffer is queued, the time has passed, or `*cancelled` is set and announced. */
+void tp_buffers_wait(int milliseconds, const _Atomic bool *cancelled);
+void tp_buffers_announce(void);
+
+/* The oldest full buffer, or null. */
+tp_buffer *tp_buffers_take(void);
+void tp_buffers_give_back(tp_buffer *buffer);
+
+/* How many records were discarded since the last call. */
+int64_t tp_buffers_take_discarded(void);
+
+#endif

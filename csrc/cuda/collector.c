@@ -1,0 +1,336 @@
+#include "cuda/collector.h"
+
+#include "cuda/api_calls.h"
+#include "cuda/positions.h"
+#include "cuda/records.h"
+
+#include <cupti_driver_cbid.h>
+#include <stdlib.h>
+
+/* Short enough that launches are matched before their table wraps. */
+enum { FLUSH_PERIOD_MS = 100 };
+
+static const CUpti_ActivityKind GPU_KINDS[] = {
+    CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL, CUPTI_ACTIVITY_KIND_MEMCPY, CUPTI_ACTIVITY_KIND_MEMCPY2,
+    CUPTI_ACTIVITY_KIND_MEMSET};
+static const CUpti_ActivityKind POSITION_KINDS[] = {CUPTI_ACTIVITY_KIND_EXTERNAL_CORRELATION,
+                                                    CUPTI_ACTIVITY_KIND_RUNTIME,
+                                                    CUPTI_ACTIVITY_KIND_DRIVER};
+
+static struct {
+    const tp_collector_host *host;
+    tp_matching matching;
+    pthread_t flusher;
+    _Atomic bool stopping;
+
+    pthread_mutex_t reader_lock; /* no callback takes it */
+    tp_reader *reader;
+
+    pthread_mutex_t slot_lock; /* a callback only tries it */
+    CUpti_SubscriberHandle subscriber;
+    _Atomic bool finalize_wanted;
+    _Atomic int captures;
+    _Atomic bool gave_up;
+    tp_problem fatal_error; /* written before `gave_up` */
+    uint8_t api_classes[TP_API_IDS];
+} collector = {.reader_lock = PTHREAD_MUTEX_INITIALIZER, .slot_lock = PTHREAD_MUTEX_INITIALIZER};
+
+/* CUPTI also makes graph nodes while it instantiates a graph; only those of a launch are ours. */
+static _Thread_local int launches_in_progress;
+
+static void give_up_slot(bool finalize) {
+    if (collector.subscriber) {
+        tp_cupti.cuptiUnsubscribe(collector.subscriber);
+        collector.subscriber = NULL;
+        if (finalize) {
+            tp_cupti.cuptiFinalize();
+        }
+    }
+    collector.finalize_wanted = false;
+}
+
+static void finalize_if_safe(void) {
+    if (!collector.captures && pthread_mutex_trylock(&collector.slot_lock) == 0) {
+        if (collector.finalize_wanted) {
+            give_up_slot(true);
+        }
+        pthread_mutex_unlock(&collector.slot_lock);
+    }
+}
+
+static void on_launch(const CUpti_CallbackData *call) {
+    bool capturing = TP_LOAD(&collector.captures) > 0;
+    if (call->callbackSite == CUPTI_API_ENTER) {
+        if (TP_UNLIKELY(capturing)) {
+            launches_in_progress++;
+        }
+        *call->correlationData = (uint64_t)collector.host->begin_launch(call->correlationId);
+        return;
+    }
+    if (TP_UNLIKELY(capturing)) {
+        launches_in_progress = 0;
+    } else {
+        collector.host->end_launch(call->correlationId, call->functionName,
+                                   (int64_t)*call->correlationData);
+    }
+    if (TP_UNLIKELY(TP_LOAD(&collector.finalize_wanted))) {
+        finalize_if_safe();
+    }
+}
+
+static void on_driver_call(uint32_t id, const CUpti_CallbackData *call) {
+    tp_api_class class = id < TP_API_IDS ? collector.api_classes[id] : TP_API_IGNORED;
+    if (TP_LIKELY(class == TP_API_LAUNCH)) {
+        on_launch(call);
+        return;
+    }
+    bool entering = call->callbackSite == CUPTI_API_ENTER;
+    if (class == TP_API_BEGIN_CAPTURE && entering) {
+        collector.captures++;
+    } else if (!entering && (class == TP_API_END_CAPTURE ||
+                             *(const CUresult *)call->functionReturnValue != CUDA_SUCCESS)) {
+        /* The capture may have begun before we attached. */
+        int captures = collector.captures;
+        while (captures > 0 &&
+               !atomic_compare_exchange_weak(&collector.captures, &captures, captures - 1)) {
+        }
+    }
+}
+
+static void on_graph_node(uint32_t id, const CUpti_GraphData *graph) {
+    uint64_t node = 0;
+    uint64_t original = 0;
+    if (id == CUPTI_CBID_RESOURCE_GRAPHNODE_CREATED) {
+        if (launches_in_progress &&
+            tp_cupti.cuptiGetGraphNodeId(graph->node, &node) == CUPTI_SUCCESS) {
+            collector.host->capture(node);
+        }
+    } else if (tp_cupti.cuptiGetGraphNodeId(graph->node, &node) == CUPTI_SUCCESS &&
+               tp_cupti.cuptiGetGraphNodeId(graph->originalNode, &original) == CUPTI_SUCCESS) {
+        collector.host->clone(original, node);
+    }
+}
+
+static void CUPTIAPI on_callback(void *unused, CUpti_CallbackDomain domain, CUpti_CallbackId id,
+                                 const void *data) {
+    (void)unused;
+    if (TP_LIKELY(domain == CUPTI_CB_DOMAIN_DRIVER_API)) {
+        on_driver_call(id, data);
+    } else if (domain == CUPTI_CB_DOMAIN_RESOURCE) {
+        on_graph_node(id, ((const CUpti_ResourceData *)data)->resourceDescriptor);
+    } else if (domain == CUPTI_CB_DOMAIN_STATE && !collector.gave_up) {
+        const char *message = ((const CUpti_StateData *)data)->notification.message;
+        tp_set_problem(&collector.fatal_error, "CUPTI stopped itself: %s",
+                       message ? message : "it gave no reason");
+        collector.gave_up = true;
+    }
+}
+
+static bool enable_callback(CUpti_CallbackDomain domain, uint32_t id, tp_problem *problem) {
+    return tp_cupti_succeeded(tp_cupti.cuptiEnableCallback(1, collector.subscriber, domain, id),
+                              "cuptiEnableCallback", problem);
+}
+
+/* The driver's calls are enough: every call of the runtime ends in one. */
+static bool enable_callbacks(tp_problem *problem) {
+    for (uint32_t id = 1; id < TP_API_IDS; id++) {
+        const char *name = tp_api_name(CUPTI_CB_DOMAIN_DRIVER_API, id);
+        collector.api_classes[id] = (uint8_t)(name ? tp_classify_api(name) : TP_API_IGNORED);
+        if (collector.api_classes[id] != TP_API_IGNORED &&
+            !enable_callback(CUPTI_CB_DOMAIN_DRIVER_API, id, problem)) {
+            return false;
+        }
+    }
+    return enable_callback(CUPTI_CB_DOMAIN_STATE, CUPTI_CBID_STATE_FATAL_ERROR, problem) &&
+           enable_callback(CUPTI_CB_DOMAIN_RESOURCE, CUPTI_CBID_RESOURCE_GRAPHNODE_CREATED,
+                           problem) &&
+           enable_callback(CUPTI_CB_DOMAIN_RESOURCE, CUPTI_CBID_RESOURCE_GRAPHNODE_CLONED, problem);
+}
+
+static bool enable_kinds(const CUpti_ActivityKind *kinds, size_t count, tp_problem *problem) {
+    for (size_t i = 0; i < count; i++) {
+        if (!tp_cupti_succeeded(tp_cupti.cuptiActivityEnable(kinds[i]), "cuptiActivityEnable",
+                                problem)) {
+            return false;
+        }
+    }
+    return true;
+}
+
+/* Enabling a kind switches all its calls on, and a call has no records without its kind. */
+static void record_only_launches(CUpti_CallbackDomain domain,
+                                 CUptiResult (*enable)(CUpti_CallbackId, uint8_t)) {
+    for (uint32_t id = 1; id < TP_API_IDS; id++) {
+        const char *name = tp_api_name(domain, id);
+        if (name) {
+            enable(id, tp_classify_api(name) == TP_API_LAUNCH);
+        }
+    }
+}
+
+static bool start_matching(tp_problem *problem) {
+    pthread_mutex_lock(&collector.slot_lock);
+    collector.finalize_wanted = false;
+    bool subscribed_already = collector.subscriber != NULL;
+    CUpti_SubscriberHandle subscriber = collector.subscriber;
+    CUptiResult result = subscribed_already
+                             ? CUPTI_SUCCESS
+                             : tp_cupti.cuptiSubscribe(&subscriber, on_callback, NULL);
+    collector.subscriber = result == CUPTI_SUCCESS ? subscriber : NULL;
+    pthread_mutex_unlock(&collector.slot_lock);
+    if (subscribed_already) {
+        collector.matching = TP_BY_CALLBACKS;
+        return true;
+    }
+    collector.captures = 0;
+    if (result != CUPTI_ERROR_MULTIPLE_SUBSCRIBERS_NOT_SUPPORTED) {
+        collector.matching = TP_BY_CALLBACKS;
+        return tp_cupti_succeeded(result, "cuptiSubscribe", problem) && enable_callbacks(problem);
+    }
+    collector.matching = TP_BY_POSITIONS;
+    return true;
+}
+
+static bool start_records(tp_problem *problem) {
+    if (!tp_cupti_succeeded((CUptiResult)tp_buffers_register(), "cuptiActivityRegisterCallbacks",
+                            problem)) {
+        return false;
+    }
+    if (collector.matching == TP_BY_POSITIONS) {
+        if (!enable_kinds(POSITION_KINDS, TP_COUNT_OF(POSITION_KINDS), problem)) {
+            return false;
+        }
+        record_only_launches(CUPTI_CB_DOMAIN_RUNTIME_API, tp_cupti.cuptiActivityEnableRuntimeApi);
+        record_only_launches(CUPTI_CB_DOMAIN_DRIVER_API, tp_cupti.cuptiActivityEnableDriverApi);
+    }
+    return enable_kinds(GPU_KINDS, TP_COUNT_OF(GPU_KINDS), problem);
+}
+
+static void stop_records(void) {
+    for (size_t i = 0; i < TP_COUNT_OF(GPU_KINDS); i++) {
+        tp_cupti.cuptiActivityDisable(GPU_KINDS[i]);
+    }
+    for (size_t i = 0; collector.matching == TP_BY_POSITIONS && i < TP_COUNT_OF(POSITION_KINDS);
+         i++) {
+        tp_cupti.cuptiActivityDisable(POSITION_KINDS[i]);
+    }
+}
+
+static void drain(bool settle) {
+    pthread_mutex_lock(&collector.reader_lock);
+    tp_reader *reader = collector.reader;
+    for (tp_buffer *buffer = tp_buffers_take(); buffer; buffer = tp_buffers_take()) {
+        tp_reader_read(reader, buffer);
+        tp_buffers_give_back(buffer);
+        tp_reader_deliver(reader, collector.matching == TP_BY_POSITIONS);
+    }
+    if (settle) {
+        tp_reader_deliver(reader, false);
+    }
+    tp_tally_add(&reader->engine->tallies, TP_TALLY_DROPPED_RECORDS, tp_buffers_take_discarded());
+    pthread_mutex_unlock(&collector.reader_lock);
+}
+
+static void flush(uint32_t flags, bool settle) {
+    if (!collector.gave_up) {
+        size_t dropped = 0;
+        tp_cupti.cuptiActivityFlushAll(flags);
+        tp_cupti.cuptiActivityGetNumDroppedRecords(NULL, 0, &dropped);
+        tp_tally_add(&collector.reader->engine->tallies, TP_TALLY_DROPPED_RECORDS,
+                     (int64_t)dropped);
+    }
+    drain(settle);
+}
+
+static void *keep_flushing(void *unused) {
+    (void)unused;
+    int64_t flushed = collector.host->now();
+    for (;;) {
+        tp_buffers_wait(FLUSH_PERIOD_MS, &collector.stopping);
+        if (collector.stopping) {
+            return NULL;
+        }
+        int64_t now = collector.host->now();
+        if (now - flushed >= (int64_t)FLUSH_PERIOD_MS * 1000000 && !collector.captures) {
+            flushed = now;
+            flush(0, false);
+        } else {
+            drain(false);
+        }
+    }
+}
+
+static void part(bool finalize, bool synchronized) {
+    tp_buffers_close();
+    tp_positions_clear();
+    tp_reader_destroy(collector.reader);
+    free(collector.reader);
+    collector.reader = NULL;
+    collector.matching = TP_DETACHED;
+    pthread_mutex_lock(&collector.slot_lock);
+    if (finalize && !synchronized && !collector.gave_up) {
+        collector.finalize_wanted = collector.subscriber != NULL;
+    } else {
+        give_up_slot(finalize && !collector.gave_up);
+    }
+    pthread_mutex_unlock(&collector.slot_lock);
+}
+
+tp_matching tp_collector_attach(tp_engine *engine, const tp_collector_host *host,
+                                tp_problem *problem) {
+    collector.reader = calloc(1, sizeof *collector.reader);
+    if (!collector.reader) {
+        tp_set_problem(problem, "there is no memory for the collector");
+        return TP_DETACHED;
+    }
+    collector.reader->engine = engine;
+    if (collector.host != host) {
+        collector.host = host; /* a callback that waits to finalize may be reading it */
+    }
+    collector.stopping = false;
+    collector.gave_up = false;
+    if (start_matching(problem)) {
+        tp_cupti_clock_start(&collector.reader->clock, host->now);
+        if (start_records(problem) &&
+            (tp_start_thread(&collector.flusher, keep_flushing, NULL) ||
+             tp_set_problem(problem, "the collector's thread could not start"))) {
+            return collector.matching;
+        }
+        stop_records();
+    }
+    part(false, false);
+    return TP_DETACHED;
+}
+
+bool tp_collector_sees_capture(void) { return collector.captures > 0; }
+
+bool tp_collector_flush(tp_problem *problem) {
+    if (collector.matching == TP_DETACHED) {
+        return true;
+    }
+    flush(0, true);
+    if (collector.gave_up) {
+        *problem = collector.fatal_error;
+    }
+    return !collector.gave_up;
+}
+
+void tp_collector_detach(bool finalize, bool synchronized) {
+    if (collector.matching == TP_DETACHED) {
+        /* A finalize may still be waiting for its launch, while another tool wants the slot. */
+        pthread_mutex_lock(&collector.slot_lock);
+        if (!finalize) {
+            give_up_slot(false);
+        }
+        pthread_mutex_unlock(&collector.slot_lock);
+        return;
+    }
+    collector.stopping = true;
+    tp_buffers_announce();
+    pthread_join(collector.flusher, NULL);
+    if (!collector.gave_up) {
+        stop_records();
+    }
+    flush(synchronized ? CUPTI_ACTIVITY_FLAG_FLUSH_FORCED : 0, true);
+    part(finalize, synchronized);
+}

@@ -1,0 +1,63 @@
+#include "cuda/devices.h"
+
+#include "cuda/libraries.h"
+
+int tp_device_count(void) {
+    int count = 0;
+    return tp_driver_loaded() && tp_driver.cuDeviceGetCount(&count) == CUDA_SUCCESS ? count : 0;
+}
+
+bool tp_device_in_use(int ordinal) {
+    CUdevice device = 0;
+    unsigned flags = 0;
+    int active = 0;
+    return tp_driver.cuDeviceGet(&device, ordinal) == CUDA_SUCCESS &&
+           tp_driver.cuDevicePrimaryCtxGetState(device, &flags, &active) == CUDA_SUCCESS && active;
+}
+
+static int attribute(CUdevice device, CUdevice_attribute which) {
+    int value = 0;
+    tp_driver.cuDeviceGetAttribute(&value, which, device);
+    return value;
+}
+
+bool tp_describe_device(int ordinal, tp_device_facts *facts) {
+    CUdevice device = 0;
+    size_t total_bytes = 0;
+    if (tp_driver.cuDeviceGet(&device, ordinal) != CUDA_SUCCESS ||
+        tp_driver.cuDeviceGetName(facts->name, sizeof facts->name, device) != CUDA_SUCCESS ||
+        tp_driver.cuDeviceTotalMem_v2(&total_bytes, device) != CUDA_SUCCESS) {
+        return false;
+    }
+    facts->total_bytes = (int64_t)total_bytes;
+    facts->major = attribute(device, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR);
+    facts->minor = attribute(device, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
+    facts->multiprocessors = attribute(device, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
+    facts->memory_clock_khz = attribute(device, CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE);
+    facts->bus_width_bits = attribute(device, CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH);
+    return true;
+}
+
+static bool synchronize(int ordinal) {
+    CUdevice device = 0;
+    CUcontext context = NULL;
+    if (tp_driver.cuDeviceGet(&device, ordinal) != CUDA_SUCCESS ||
+        tp_driver.cuDevicePrimaryCtxRetain(&context, device) != CUDA_SUCCESS) {
+        return false;
+    }
+    bool ok = tp_driver.cuCtxPushCurrent_v2(context) == CUDA_SUCCESS;
+    if (ok) {
+        ok = tp_driver.cuCtxSynchronize() == CUDA_SUCCESS;
+        tp_driver.cuCtxPopCurrent_v2(&context);
+    }
+    tp_driver.cuDevicePrimaryCtxRelease_v2(device);
+    return ok;
+}
+
+bool tp_synchronize_devices(void) {
+    bool ok = true;
+    for (int ordinal = tp_device_count(); ordinal-- > 0;) {
+        ok &= !tp_device_in_use(ordinal) || synchronize(ordinal);
+    }
+    return ok;
+}

@@ -1,0 +1,108 @@
+/* The collector and the devices, for Python. Callers take turns, by a lock of their own: these
+ * let go of the GIL, since a thread inside CUDA may be waiting for it. */
+#include "python/extension.h"
+
+#include "cuda/devices.h"
+
+static PyObject *raise_problem(const tp_problem *problem) {
+    return PyErr_Format(PyExc_OSError, "%s", problem->text);
+}
+
+static PyObject *load(PyObject *path, bool (*loader)(const char *, tp_problem *)) {
+    PyObject *bytes = NULL;
+    if (!PyUnicode_FSConverter(path, (void *)&bytes)) {
+        return NULL;
+    }
+    tp_problem problem;
+    bool loaded = loader(PyBytes_AS_STRING(bytes), &problem);
+    Py_DECREF(bytes);
+    return loaded ? Py_NewRef(Py_None) : raise_problem(&problem);
+}
+
+static PyObject *load_driver(PyObject *Py_UNUSED(module), PyObject *path) {
+    return load(path, tp_load_driver);
+}
+
+static PyObject *load_cupti(PyObject *Py_UNUSED(module), PyObject *path) {
+    return load(path, tp_load_cupti);
+}
+
+static PyObject *attach(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(unused)) {
+    tp_engine *engine = tp_require_engine();
+    if (!engine) {
+        return NULL;
+    }
+    if (!tp_cupti_loaded()) {
+        return PyErr_Format(PyExc_OSError, "CUPTI is not loaded");
+    }
+    tp_problem problem;
+    tp_matching matching = TP_DETACHED;
+    Py_BEGIN_ALLOW_THREADS;
+    matching = tp_collector_attach(engine, &tp_live_collector_host, &problem);
+    Py_END_ALLOW_THREADS;
+    tp_live_set_matching(matching);
+    return matching == TP_DETACHED ? raise_problem(&problem)
+                                   : PyBool_FromLong(matching == TP_BY_CALLBACKS);
+}
+
+static PyObject *detach(PyObject *Py_UNUSED(module), PyObject *args) {
+    int finalize = 0;
+    int synchronized = 0;
+    if (!PyArg_ParseTuple(args, "pp", &finalize, &synchronized)) {
+        return NULL;
+    }
+    tp_live_set_matching(TP_DETACHED);
+    Py_BEGIN_ALLOW_THREADS;
+    tp_collector_detach(finalize, synchronized);
+    Py_END_ALLOW_THREADS;
+    Py_RETURN_NONE;
+}
+
+static PyObject *flush(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(unused)) {
+    tp_problem problem;
+    bool working = false;
+    Py_BEGIN_ALLOW_THREADS;
+    working = tp_collector_flush(&problem);
+    Py_END_ALLOW_THREADS;
+    return working ? Py_NewRef(Py_None) : raise_problem(&problem);
+}
+
+static PyObject *synchronize(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(unused)) {
+    bool done = false;
+    Py_BEGIN_ALLOW_THREADS;
+    done = !tp_collector_sees_capture() && tp_synchronize_devices();
+    Py_END_ALLOW_THREADS;
+    return PyBool_FromLong(done);
+}
+
+static PyObject *describe_gpus(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(unused)) {
+    PyObject *list = PyList_New(0);
+    for (int ordinal = 0; list && ordinal < tp_device_count(); ordinal++) {
+        tp_device_facts facts;
+        if (!tp_device_in_use(ordinal) || !tp_describe_device(ordinal, &facts)) {
+            continue;
+        }
+        PyObject *item = Py_BuildValue(
+            "isLiiiii", ordinal, facts.name, (long long)facts.total_bytes, facts.major, facts.minor,
+            facts.multiprocessors, facts.memory_clock_khz, facts.bus_width_bits);
+        if (!item || PyList_Append(list, item) < 0) {
+            Py_CLEAR(list);
+        }
+        Py_XDECREF(item);
+    }
+    return list;
+}
+
+int tp_add_cuda(PyObject *module) {
+    static PyMethodDef functions[] = {
+        {"load_driver", load_driver, METH_O, NULL},
+        {"load_cupti", load_cupti, METH_O, NULL},
+        {"attach_cupti", attach, METH_NOARGS, NULL},
+        {"detach_cupti", detach, METH_VARARGS, NULL},
+        {"flush_cupti", flush, METH_NOARGS, NULL},
+        {"synchronize_gpus", synchronize, METH_NOARGS, NULL},
+        {"describe_gpus", describe_gpus, METH_NOARGS, NULL},
+        {0},
+    };
+    return PyModule_AddFunctions(module, functions);
+}

@@ -1,0 +1,35 @@
+/* What the parts of torchprof._core share. Unless a comment says otherwise, they need the GIL. */
+#ifndef TP_PYTHON_EXTENSION_H
+#define TP_PYTHON_EXTENSION_H
+
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+
+#include "python/live.h"
+
+#define TP_FASTCALL(function) (PyCFunction)(void (*)(void))(function)
+
+/* Each part adds its functions and types to the module: 0, or -1 with an exception. */
+int tp_add_control(PyObject *module);
+int tp_add_cuda(PyObject *module);
+int tp_add_module_hook(PyObject *module);
+int tp_add_recording(PyObject *module);
+int tp_add_regions(PyObject *module);
+int tp_add_scopes(PyObject *module);
+int tp_add_tables(PyObject *module);
+
+/* Null, with an exception, while nothing records. */
+tp_engine *tp_require_engine(void);
+
+/* Null with an exception. Text that UTF-8 cannot hold is replaced. */
+const tp_name *tp_intern_object(tp_engine *engine, PyObject *text);
+
+/* Steals the table's rows. */
+PyObject *tp_table_to_bytes(tp_table *table);
+
+void tp_forget_modules(void);
+
+/* False until torch has initialised CUDA, and for an allocator that keeps no statistics. */
+bool tp_read_allocator(int device, tp_allocator_stats *stats);
+
+#endif

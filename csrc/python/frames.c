@@ -1,0 +1,137 @@
+#include "python/frames.h"
+
+#define Py_BUILD_CORE
+#include <internal/pycore_frame.h>
+
+#include <limits.h>
+
+enum { MAX_FRAME_TEXT = 1024, MAX_SITES = 1 << 15 };
+
+static char own_folder[PATH_MAX];
+static char torch_folder[PATH_MAX];
+
+void tp_set_library_folders(const char *own, const char *torch) {
+    snprintf(own_folder, sizeof own_folder, "%s/", own);
+    snprintf(torch_folder, sizeof torch_folder, "%s/", torch);
+}
+
+typedef struct {
+    PyCodeObject *code;
+    int instruction;
+    PyObject *const *locals;
+} place;
+
+static size_t walk(place *places) {
+    PyThreadState *state = PyGILState_GetThisThreadState();
+    size_t count = 0;
+    if (!state) {
+        return 0;
+    }
+#if PY_VERSION_HEX >= 0x030D0000
+    _PyInterpreterFrame *frame = state->current_frame;
+#define CODE_OF(frame) ((PyCodeObject *)(frame)->f_executable)
+#else
+    _PyInterpreterFrame *frame = state->cframe->current_frame;
+#define CODE_OF(frame) ((frame)->f_code)
+#endif
+    for (; frame && count < TP_MAX_FRAMES; frame = frame->previous) {
+        if (!_PyFrame_IsIncomplete(frame)) {
+            places[count++] =
+                (place){CODE_OF(frame), _PyInterpreterFrame_LASTI(frame), frame->localsplus};
+        }
+    }
+    return count;
+}
+
+size_t tp_find_selves(PyObject *selves[TP_MAX_FRAMES]) {
+    place places[TP_MAX_FRAMES];
+    size_t frames = walk(places);
+    size_t count = 0;
+    for (size_t i = 0; i < frames; i++) {
+        const PyCodeObject *code = places[i].code;
+        if (code->co_argcount > 0 &&
+            PyUnicode_CompareWithASCIIString(PyTuple_GET_ITEM(code->co_localsplusnames, 0),
+                                             "self") == 0) {
+            PyObject *self = places[i].locals[0];
+            selves[count] = self && PyCell_Check(self) ? PyCell_GET(self) : self;
+            count += selves[count] != NULL;
+        }
+    }
+    return count;
+}
+
+/* Python's own encoder needs the GIL. The text is cut where the room ends. */
+static void encode(PyObject *text, char *out, size_t room) {
+    static const unsigned char LEADS[] = {0x00, 0xC0, 0xE0, 0xF0};
+    const char *end = out + room - 1;
+    for (Py_ssize_t i = 0; i < PyUnicode_GET_LENGTH(text) && out + 4 <= end; i++) {
+        Py_UCS4 point = PyUnicode_READ_CHAR(text, i);
+        point = point && !Py_UNICODE_IS_SURROGATE(point) ? point : Py_UNICODE_REPLACEMENT_CHARACTER;
+        int trailing = (point >= 0x80) + (point >= 0x800) + (point >= 0x10000);
+        *out++ = (char)(LEADS[trailing] | (point >> (6 * trailing)));
+        while (trailing-- > 0) {
+            *out++ = (char)(0x80 | ((point >> (6 * trailing)) & 0x3F));
+        }
+    }
+    *out = '\0';
+}
+
+static bool is_plumbing(const char *file) {
+    return tp_starts_with(file, own_folder) ||
+           (tp_starts_with(file, torch_folder) &&
+            strcmp(file + strlen(torch_folder), "nn/modules/module.py") == 0);
+}
+
+static tp_site describe(tp_names *names, const place *places, size_t count) {
+    tp_site site = {0};
+    char stack[TP_MAX_NAME_BYTES];
+    char *start = stack + sizeof stack; /* it is written from its innermost frame back */
+    for (const place *at = places; at < places + count; at++) {
+        char file[MAX_FRAME_TEXT];
+        char function[MAX_FRAME_TEXT];
+        char frame[3 * MAX_FRAME_TEXT];
+        encode(at->code->co_filename, file, sizeof file);
+        if (is_plumbing(file)) {
+            continue;
+        }
+        encode(at->code->co_qualname, function, sizeof function);
+        int line = PyCode_Addr2Line(at->code, at->instruction * (int)sizeof(_Py_CODEUNIT));
+        if (!site.line && !tp_starts_with(file, torch_folder)) {
+            int length = snprintf(frame, sizeof frame, "%s:%d", file, line);
+            site.line = tp_intern_text(names, frame, (size_t)length, TP_NAME_SPARE)->id;
+        }
+        int length = snprintf(frame, sizeof frame, "%s (%s:%d)", function, file, line) + 1;
+        if (start - stack < length) {
+            break;
+        }
+        start -= length;
+        memcpy(start, frame, (size_t)length);
+    }
+    size_t length = (size_t)(stack + sizeof stack - start);
+    site.stack = length ? tp_intern_text(names, start, length - 1, TP_NAME_SPARE)->id : 0;
+    return site;
+}
+
+tp_site tp_locate_in_python(tp_thread *thread) {
+    place places[TP_MAX_FRAMES];
+    size_t count = walk(places);
+    uint64_t key = 0;
+    for (size_t i = 0; i < count; i++) {
+        /* A freed code object's address is reused, but seldom together with its table's. */
+        const PyCodeObject *code = places[i].code;
+        key = tp_mix(key + (uintptr_t)code->co_linetable + ((uint64_t)code->co_firstlineno << 48),
+                     (uintptr_t)code + ((uint64_t)places[i].instruction << 44));
+    }
+    uint64_t known = tp_map_get(&thread->sites, key).number;
+    if (known) {
+        return (tp_site){(uint32_t)(known >> 32), (uint32_t)known};
+    }
+    tp_site site = describe(&thread->engine->names, places, count);
+    if (thread->sites.count >= MAX_SITES) {
+        tp_map_free(&thread->sites);
+    }
+    if (site.stack) {
+        tp_map_put(&thread->sites, key, (tp_value){.number = tp_pair(site.stack, site.line)});
+    }
+    return site;
+}

@@ -1,0 +1,352 @@
+#include "python/live.h"
+
+#include "cuda/api_calls.h"
+#include "cuda/positions.h"
+
+#include <sched.h>
+#include <sys/prctl.h>
+#include <sys/syscall.h>
+#include <time.h>
+#include <unistd.h>
+
+/* A thread is busy while it uses the engine. Stopping takes the engine away and then waits for
+ * every seat to be idle, so that the usual path needs no lock. */
+typedef struct seat {
+    _Atomic bool busy;
+    enum { SEAT_NEW, SEAT_LISTED, SEAT_GONE } state;
+    uint64_t generation; /* of the engine that `thread` belongs to */
+    tp_thread *thread;
+    tp_position position;
+    const char *api_text; /* the last launch's, with its name */
+    const tp_name *api_name;
+    struct seat *next;
+} seat;
+
+static struct {
+    _Atomic(tp_engine *) engine;
+    uint64_t generation;
+    _Atomic(const tp_bridge *) bridge;
+    _Atomic bool push_positions;
+    pthread_mutex_t seats_lock;
+    seat *seats;
+    pthread_key_t exit_key;
+} live = {.seats_lock = PTHREAD_MUTEX_INITIALIZER};
+
+static _Thread_local seat own_seat;
+
+int64_t tp_now(void) {
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return ((int64_t)time.tv_sec * 1000000000) + time.tv_nsec;
+}
+
+tp_engine *tp_live_engine(void) { return TP_ACQUIRE(&live.engine); }
+uint64_t tp_live_generation(void) { return live.generation; }
+void tp_live_set_bridge(const tp_bridge *bridge) { TP_PUBLISH(&live.bridge, bridge); }
+
+static bool list_seat(seat *self) {
+    if (self->state == SEAT_GONE || !tp_live_engine() || pthread_setspecific(live.exit_key, self)) {
+        return false;
+    }
+    pthread_mutex_lock(&live.seats_lock);
+    self->next = live.seats;
+    live.seats = self;
+    self->state = SEAT_LISTED;
+    pthread_mutex_unlock(&live.seats_lock);
+    return true;
+}
+
+/* The compiler would look the variable up again after every call, which costs one itself. */
+static inline seat *find_seat(void) {
+    seat *self = &own_seat;
+    __asm__("" : "+r"(self));
+    return self;
+}
+
+static inline tp_engine *sit(seat *self) {
+    if (TP_UNLIKELY(self->state != SEAT_LISTED) && !list_seat(self)) {
+        return NULL;
+    }
+    atomic_exchange(&self->busy, true);
+    return atomic_load(&live.engine);
+}
+
+static inline void rise(seat *self) { TP_PUBLISH(&self->busy, false); }
+
+static void join(seat *self, tp_engine *engine) {
+    char name[17] = "";
+    prctl(PR_GET_NAME, name);
+    self->generation = live.generation;
+    self->api_text = NULL;
+    self->thread = tp_engine_add_thread(engine, (int32_t)syscall(SYS_gettid), name);
+}
+
+static inline tp_thread *sit_with_thread(seat *self) {
+    tp_engine *engine = sit(self);
+    if (TP_UNLIKELY(!engine)) {
+        return NULL;
+    }
+    if (TP_UNLIKELY(self->generation != live.generation)) {
+        join(self, engine);
+    }
+    if (TP_UNLIKELY(!self->thread)) {
+        tp_tally_add(&engine->tallies, TP_TALLY_CAPPED_THREADS, 1);
+    }
+    return self->thread;
+}
+
+static inline void follow_autograd(tp_thread *thread) {
+    const tp_bridge *bridge = TP_ACQUIRE(&live.bridge);
+    if (TP_LIKELY(bridge)) {
+        if (TP_UNLIKELY(thread->sequence < 0)) {
+            TP_STORE(&thread->torch_id, bridge->thread_id());
+        }
+        tp_note_sequence(thread, bridge->next_sequence());
+    }
+}
+
+static inline void follow_position(seat *self, const tp_thread *thread) {
+    bool wanted = TP_LOAD(&live.push_positions);
+    if (TP_UNLIKELY(wanted || self->position.pushed)) {
+        tp_position_move(&self->position, wanted && thread ? thread->top : NULL);
+    }
+}
+
+void tp_live_set_matching(tp_matching matching) {
+    TP_STORE(&live.push_positions, matching == TP_BY_POSITIONS);
+    seat *self = find_seat();
+    follow_position(self, sit_with_thread(self));
+    rise(self);
+}
+
+tp_thread *tp_live_thread(void) { return sit_with_thread(find_seat()); }
+void tp_live_done(void) { rise(find_seat()); }
+
+static inline bool enter_named(seat *self, tp_thread *thread, const tp_name *name,
+                               const tp_entry *entry) {
+    follow_autograd(thread);
+    bool entered = tp_enter(thread, tp_now(), name, entry);
+    follow_position(self, thread);
+    return entered;
+}
+
+bool tp_live_enter(const tp_name *name, const tp_entry *entry) {
+    seat *self = find_seat();
+    tp_thread *thread = sit_with_thread(self);
+    bool entered = thread && enter_named(self, thread, name, entry);
+    rise(self);
+    return entered;
+}
+
+static void enter(const char *text, const tp_entry *entry) {
+    seat *self = find_seat();
+    tp_thread *thread = sit_with_thread(self);
+    if (TP_LIKELY(thread && !(thread->top->context.moods & TP_MOOD_MUTED))) {
+        const tp_name *name = tp_thread_name(thread, text, entry->scope);
+        if (TP_LIKELY(name)) {
+            enter_named(self, thread, name, entry);
+        }
+    }
+    rise(self);
+}
+
+static inline bool leave_here(seat *self, tp_thread *thread, uintptr_t token, bool aborted) {
+    bool found = false;
+    if (TP_LIKELY(thread)) {
+        follow_autograd(thread);
+        found = tp_leave(thread, tp_now(), token, aborted);
+    }
+    follow_position(self, thread);
+    return found;
+}
+
+static void leave(uintptr_t token, bool aborted) {
+    seat *self = find_seat();
+    leave_here(self, sit_with_thread(self), token, aborted);
+    rise(self);
+}
+
+bool tp_live_leave(uintptr_t token, bool aborted) {
+    seat *self = find_seat();
+    tp_thread *thread = sit_with_thread(self);
+    bool outside = leave_here(self, thread, token, aborted) && tp_outside_modules(thread);
+    rise(self);
+    return outside;
+}
+
+static void leave_range(uintptr_t token, uint64_t starter) {
+    seat *self = find_seat();
+    tp_thread *thread = sit_with_thread(self);
+    if (!leave_here(self, thread, token, false) && thread) {
+        tp_thread *other = tp_engine_find_thread(thread->engine, starter);
+        if (other && other != thread) {
+            tp_leave_by_letter(other, tp_now(), token);
+        }
+    }
+    rise(self);
+}
+
+static void allocate(int device, uintptr_t address, int64_t bytes) {
+    seat *self = find_seat();
+    tp_thread *thread = sit_with_thread(self);
+    if (TP_LIKELY(thread)) {
+        follow_autograd(thread);
+        tp_ledger_allocate(&thread->engine->ledger, tp_now(), device, address, bytes,
+                           tp_current_purpose(thread));
+    }
+    rise(self);
+}
+
+static void release(int device, uintptr_t address, int64_t bytes) {
+    seat *self = find_seat();
+    tp_engine *engine = sit(self);
+    if (TP_LIKELY(engine)) {
+        const tp_thread *thread = self->generation == live.generation ? self->thread : NULL;
+        tp_ledger_release(&engine->ledger, tp_now(), device, address, bytes,
+                          thread ? thread->top->context.pass : 0);
+    }
+    rise(self);
+}
+
+static void reserve(int device, int64_t change) {
+    seat *self = find_seat();
+    tp_engine *engine = sit(self);
+    if (engine) {
+        tp_ledger_reserve(&engine->ledger, tp_now(), device, change);
+    }
+    rise(self);
+}
+
+static void gradient(int device, uintptr_t address) {
+    seat *self = find_seat();
+    tp_engine *engine = sit(self);
+    if (engine) {
+        tp_ledger_identify(&engine->ledger, device, address, 0, NULL, TP_MEMORY_GRADIENTS);
+    }
+    rise(self);
+}
+
+static void out_of_memory(int device, int64_t bytes) {
+    seat *self = find_seat();
+    tp_thread *thread = sit_with_thread(self);
+    if (thread) {
+        tp_allocation_failed(thread, tp_now(), device, bytes);
+    }
+    rise(self);
+}
+
+const tp_entrance tp_live_entrance = {
+    TP_ENTRANCE_VERSION, enter, leave, leave_range, allocate, release, reserve, gradient,
+    out_of_memory,
+};
+
+static int64_t begin_launch(uint32_t correlation) {
+    seat *self = find_seat();
+    int64_t now = tp_now();
+    tp_thread *thread = sit_with_thread(self);
+    if (TP_LIKELY(thread)) {
+        tp_launch(thread, now, correlation);
+    }
+    rise(self);
+    return now;
+}
+
+static void end_launch(uint32_t correlation, const char *api, int64_t start) {
+    seat *self = find_seat();
+    tp_thread *thread = sit_with_thread(self);
+    if (TP_LIKELY(thread)) {
+        tp_engine *engine = thread->engine;
+        tp_tally_add(&engine->tallies, TP_TALLY_LAUNCHES, 1);
+        if (tp_timeline_enabled(&engine->timeline)) {
+            if (api != self->api_text) {
+                self->api_text = api;
+                size_t length = tp_plain_api_name(&api);
+                self->api_name = tp_intern_text(&engine->names, api, length, TP_NAME_NEEDED);
+            }
+            tp_timeline_add(&engine->timeline, &thread->lane,
+                            (tp_event){.start = start,
+                                       .end = tp_now(),
+                                       .name = self->api_name->id,
+                                       .track = (uint32_t)thread->id,
+                                       .link = correlation,
+                                       .kind = TP_KIND_LAUNCH,
+                                       .phase = thread->top->node->label.phase});
+        }
+    }
+    rise(self);
+}
+
+static void capture(uint64_t graph_node) {
+    seat *self = find_seat();
+    tp_thread *thread = sit_with_thread(self);
+    if (thread) {
+        tp_capture_graph_node(thread, graph_node);
+    }
+    rise(self);
+}
+
+static void clone_node(uint64_t original, uint64_t clone) {
+    seat *self = find_seat();
+    tp_engine *engine = sit(self);
+    if (engine) {
+        tp_gpu_cloned(&engine->gpu, original, clone);
+    }
+    rise(self);
+}
+
+const tp_collector_host tp_live_collector_host = {tp_now, begin_launch, end_launch, capture,
+                                                  clone_node};
+
+static void on_thread_exit(void *value) {
+    seat *self = value;
+    if (sit(self) && self->generation == live.generation && self->thread) {
+        tp_leave_all(self->thread, tp_now());
+        tp_engine_retire_thread(self->thread);
+    }
+    rise(self);
+    pthread_mutex_lock(&live.seats_lock);
+    TP_UNLINK(live.seats, self);
+    self->state = SEAT_GONE;
+    pthread_mutex_unlock(&live.seats_lock);
+}
+
+/* Other threads may have held any lock of the engine, so the child abandons it untouched. */
+static void on_fork_in_child(void) {
+    TP_STORE(&live.engine, NULL);
+    TP_STORE(&live.push_positions, false);
+    live.generation++;
+    live.seats_lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
+    live.seats = NULL;
+    own_seat = (seat){0};
+    pthread_setspecific(live.exit_key, NULL);
+}
+
+bool tp_live_init(void) {
+    return pthread_key_create(&live.exit_key, on_thread_exit) == 0 &&
+           pthread_atfork(NULL, NULL, on_fork_in_child) == 0;
+}
+
+bool tp_live_start(void (*on_shortage)(void)) {
+    tp_engine *engine = tp_engine_new();
+    if (engine) {
+        engine->on_shortage = on_shortage;
+        live.generation++;
+        atomic_store(&live.engine, engine);
+    }
+    return engine != NULL;
+}
+
+void tp_live_stop(void) {
+    tp_engine *engine = atomic_exchange(&live.engine, NULL);
+    if (!engine) {
+        return;
+    }
+    pthread_mutex_lock(&live.seats_lock);
+    for (const seat *other = live.seats; other; other = other->next) {
+        while (atomic_load(&other->busy)) {
+            sched_yield();
+        }
+    }
+    pthread_mutex_unlock(&live.seats_lock);
+    tp_engine_free(engine);
+}

@@ -1,0 +1,61 @@
+/* torchprof._core: the module itself, and the layouts that Python must agree on. */
+#include "python/extension.h"
+
+#include "core/groups.h"
+#include "core/recording.h"
+
+#define TEXT(id, text) text,
+static const char *const COLUMNS[] = {TP_COLUMNS(TEXT)};
+static const char *const KEYS[] = {TP_KEYS(TEXT)};
+static const char *const FIGURES[] = {TP_FIGURES(TEXT)};
+static const char *const TALLIES[] = {TP_TALLIES(TEXT)};
+static const char *const MEMORY_KINDS[] = {TP_MEMORY_KINDS(TEXT)};
+
+static int add_names(PyObject *module, const char *attribute, const char *const *names,
+                     size_t count) {
+    PyObject *tuple = PyTuple_New((Py_ssize_t)count);
+    for (size_t i = 0; tuple && i < count; i++) {
+        PyObject *name = PyUnicode_InternFromString(names[i]);
+        if (!name) {
+            Py_CLEAR(tuple);
+            break;
+        }
+        PyTuple_SET_ITEM(tuple, (Py_ssize_t)i, name);
+    }
+    int result = PyModule_AddObjectRef(module, attribute, tuple);
+    Py_XDECREF(tuple);
+    return result;
+}
+
+#define ADD_NAMES(module, names) add_names(module, #names, names, TP_COUNT_OF(names))
+#define ADD_CONSTANT(module, name) PyModule_AddIntConstant(module, #name, TP_##name)
+
+static int add_layouts(PyObject *module) {
+    return ADD_NAMES(module, COLUMNS) || ADD_NAMES(module, KEYS) || ADD_NAMES(module, FIGURES) ||
+           ADD_NAMES(module, TALLIES) || ADD_NAMES(module, MEMORY_KINDS) ||
+           ADD_CONSTANT(module, LOW_BITS) || ADD_CONSTANT(module, MAX_STEPS) ||
+           ADD_CONSTANT(module, MAX_SHAPES_PER_OP) ||
+           ADD_CONSTANT(module, MAX_REGIONS_PER_PARENT) || ADD_CONSTANT(module, CURVE_POINTS) ||
+           PyModule_AddIntConstant(module, "RECENT_EVENTS",
+                                   (long)TP_RECENT_CHUNKS * TP_EVENTS_PER_CHUNK);
+}
+
+static PyModuleDef definition = {
+    PyModuleDef_HEAD_INIT,
+    .m_name = "torchprof._core",
+    .m_doc = "The engine of torchprof. Internal: _core.pyi describes it.",
+    .m_size = -1,
+};
+
+PyMODINIT_FUNC PyInit__core(void) {
+    if (!tp_live_init()) {
+        return PyErr_NoMemory();
+    }
+    PyObject *module = PyModule_Create(&definition);
+    if (module && (add_layouts(module) || tp_add_control(module) || tp_add_cuda(module) ||
+                   tp_add_module_hook(module) || tp_add_recording(module) ||
+                   tp_add_regions(module) || tp_add_scopes(module) || tp_add_tables(module))) {
+        Py_CLEAR(module);
+    }
+    return module;
+}

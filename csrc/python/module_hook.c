@@ -1,0 +1,180 @@
+/* Sees every call of a torch.nn.Module, by standing in for the vectorcall pointer of
+ * Module._call_impl. Unlike a hook or a patched __call__, torch.compile cannot see that. */
+#include "python/extension.h"
+
+#include "core/recording.h"
+
+enum { FIRST_SWEEP = 1024 };
+
+typedef struct {
+    PyObject *reference; /* weak: an address alone may be another module's by now */
+    const tp_name *name; /* null for a module that is not shown */
+    bool wraps;
+    bool ends_steps;
+} known_module;
+
+static struct {
+    PyFunctionObject *function;
+    vectorcallfunc original;
+    PyObject *namer;
+    tp_map known;
+    size_t next_sweep;
+} hook = {.next_sweep = FIRST_SWEEP};
+
+static PyObject *referent(const known_module *known) {
+    return ((PyWeakReference *)known->reference)->wr_object;
+}
+
+static uint64_t key_of(const PyObject *module) { return tp_mix(0, (uintptr_t)module); }
+
+static const known_module *find(const PyObject *module) {
+    const known_module *known = tp_map_get(&hook.known, key_of(module)).pointer;
+    return known && referent(known) == module ? known : NULL;
+}
+
+static void discard(known_module *known) {
+    if (known) {
+        Py_DECREF(known->reference);
+        PyMem_Free(known);
+    }
+}
+
+static void sweep(bool keep_living) {
+    tp_map former = hook.known;
+    hook.known = (tp_map){0};
+    for (size_t i = 0; former.slots && i <= former.mask; i++) {
+        known_module *known = former.slots[i].value.pointer;
+        if (known && !(keep_living && referent(known) != Py_None &&
+                       tp_map_put(&hook.known, former.slots[i].key, former.slots[i].value))) {
+            discard(known);
+        }
+    }
+    tp_map_free(&former);
+    hook.next_sweep = FIRST_SWEEP + (2 * hook.known.count);
+}
+
+void tp_forget_modules(void) { sweep(false); }
+
+static PyObject *name_module(PyObject *Py_UNUSED(self), PyObject *args) {
+    PyObject *module = NULL;
+    PyObject *path = NULL;
+    int wraps = 0;
+    int ends_steps = 0;
+    if (!PyArg_ParseTuple(args, "OOpp", &module, &path, &wraps, &ends_steps)) {
+        return NULL;
+    }
+    known_module made = {PyWeakref_NewRef(module, NULL), NULL, wraps, ends_steps};
+    tp_engine *engine = tp_live_engine(); /* another thread may have stopped it */
+    if (made.reference && engine && path != Py_None) {
+        made.name = tp_intern_object(engine, path);
+    }
+    known_module *known = engine && !PyErr_Occurred() ? PyMem_Malloc(sizeof *known) : NULL;
+    if (!known) {
+        Py_XDECREF(made.reference);
+        return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
+    }
+    *known = made;
+    if (hook.known.count >= hook.next_sweep) {
+        sweep(true);
+    }
+    known_module *former = tp_map_get(&hook.known, key_of(module)).pointer;
+    bool stored = tp_map_put(&hook.known, key_of(module), (tp_value){.pointer = known});
+    discard(stored ? former : known);
+    Py_RETURN_NONE;
+}
+
+static PyObject *module_name(PyObject *Py_UNUSED(self), PyObject *module) {
+    const known_module *known = tp_live_engine() ? find(module) : NULL;
+    if (!known || !known->name) {
+        Py_RETURN_NONE;
+    }
+    return PyUnicode_DecodeUTF8(known->name->text, known->name->length, "replace");
+}
+
+static bool compiling(void) {
+    const tp_thread *thread = tp_live_thread();
+    bool muted = !thread || (thread->top->context.moods & TP_MOOD_MUTED);
+    tp_live_done();
+    return muted;
+}
+
+/* False with an exception, which can only be an interrupt: the namer catches the rest. */
+static bool introduce(PyObject *module) {
+    if (!hook.namer || compiling()) {
+        return true;
+    }
+    PyObject *namer = Py_NewRef(hook.namer);
+    PyObject *result = PyObject_CallOneArg(namer, module);
+    Py_DECREF(namer);
+    Py_XDECREF(result);
+    return result != NULL;
+}
+
+static PyObject *call_module(PyObject *function, PyObject *const *args, size_t flagged_count,
+                             PyObject *keyword_names) {
+    const known_module *known = NULL;
+    if (TP_LIKELY(tp_live_engine() && PyVectorcall_NARGS(flagged_count) > 0)) {
+        known = find(args[0]);
+        if (TP_UNLIKELY(!known)) {
+            if (!introduce(args[0])) {
+                return NULL;
+            }
+            known = tp_live_engine() ? find(args[0]) : NULL;
+        }
+    }
+    if (!known || !known->name) {
+        return hook.original(function, args, flagged_count, keyword_names);
+    }
+    /* The engine may be stopped, and `known` freed, while the module runs. */
+    uint64_t step_maker = known->ends_steps ? known->name->hash | 1 : 0;
+    tp_entry entry = {.scope = known->wraps ? TP_SCOPE_WRAPPER : TP_SCOPE_MODULE, .sequence = -1};
+    entry.token = (uintptr_t)&entry;
+    bool entered = tp_live_enter(known->name, &entry);
+    PyObject *result = hook.original(function, args, flagged_count, keyword_names);
+    if (entered && tp_live_leave(entry.token, !result) && result && step_maker) {
+        tp_engine_infer_step(tp_live_engine(), tp_now(), TP_STEP_MODULE, step_maker);
+    }
+    return result;
+}
+
+static void set_vectorcall(PyFunctionObject *function, vectorcallfunc pointer) {
+#if PY_VERSION_HEX >= 0x030C0000
+    PyFunction_SetVectorcall(function, pointer);
+#else
+    function->vectorcall = pointer;
+#endif
+}
+
+static PyObject *unhook_modules(PyObject *Py_UNUSED(self), PyObject *Py_UNUSED(unused)) {
+    if (hook.function && hook.function->vectorcall == call_module) {
+        set_vectorcall(hook.function, hook.original);
+    }
+    Py_CLEAR(hook.function);
+    Py_CLEAR(hook.namer);
+    Py_RETURN_NONE;
+}
+
+static PyObject *hook_modules(PyObject *self, PyObject *args) {
+    PyFunctionObject *function = NULL;
+    PyObject *namer = NULL;
+    if (!PyArg_ParseTuple(args, "O!O", &PyFunction_Type, &function, &namer)) {
+        return NULL;
+    }
+    Py_DECREF(unhook_modules(self, NULL));
+    hook.function = (PyFunctionObject *)Py_NewRef(function);
+    hook.namer = Py_NewRef(namer);
+    hook.original = function->vectorcall;
+    set_vectorcall(function, call_module);
+    Py_RETURN_NONE;
+}
+
+int tp_add_module_hook(PyObject *module) {
+    static PyMethodDef functions[] = {
+        {"hook_modules", hook_modules, METH_VARARGS, NULL},
+        {"unhook_modules", unhook_modules, METH_NOARGS, NULL},
+        {"name_module", name_module, METH_VARARGS, NULL},
+        {"module_name", module_name, METH_O, NULL},
+        {0},
+    };
+    return PyModule_AddFunctions(module, functions);
+}

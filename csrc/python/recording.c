@@ -1,0 +1,267 @@
+/* The Recording type: one recording of the live engine, and reading it into plain objects. */
+#include "python/extension.h"
+
+#include "core/recording.h"
+
+typedef struct {
+    PyObject_HEAD
+    tp_recording *recording;
+    uint64_t generation;
+} recording_object;
+
+/* Null once it is closed, and in a forked child. */
+static tp_recording *open_recording(PyObject *self) {
+    recording_object *object = (recording_object *)self;
+    bool alive = tp_live_engine() && object->generation == tp_live_generation();
+    return alive ? object->recording : NULL;
+}
+
+static tp_recording *require_open(PyObject *self) {
+    tp_recording *recording = open_recording(self);
+    if (!recording) {
+        PyErr_SetString(PyExc_RuntimeError, "the recording is closed");
+    }
+    return recording;
+}
+
+static PyObject *recording_new(PyTypeObject *type, PyObject *args, PyObject *keywords) {
+    static char *names[] = {"infer_steps", NULL};
+    int infer_steps = 0;
+    if (!PyArg_ParseTupleAndKeywords(args, keywords, "p", names, &infer_steps)) {
+        return NULL;
+    }
+    tp_engine *engine = tp_require_engine();
+    recording_object *self = engine ? (recording_object *)type->tp_alloc(type, 0) : NULL;
+    if (!self) {
+        return NULL;
+    }
+    self->generation = tp_live_generation();
+    self->recording =
+        tp_recording_open(engine, tp_now(), infer_steps ? TP_STEP_MODULE : TP_STEP_CALLER);
+    if (!self->recording) {
+        Py_DECREF(self);
+        return PyErr_NoMemory();
+    }
+    return (PyObject *)self;
+}
+
+static void close_recording(PyObject *self) {
+    tp_recording *recording = open_recording(self);
+    ((recording_object *)self)->recording = NULL;
+    if (recording) {
+        tp_recording_close(recording);
+    }
+}
+
+static PyObject *recording_close(PyObject *self, PyObject *Py_UNUSED(unused)) {
+    close_recording(self);
+    Py_RETURN_NONE;
+}
+
+static void recording_dealloc(PyObject *self) {
+    close_recording(self);
+    Py_TYPE(self)->tp_free(self);
+}
+
+static PyObject *recording_step(PyObject *self, PyObject *Py_UNUSED(unused)) {
+    tp_recording *recording = open_recording(self);
+    if (recording) {
+        tp_recording_step(recording, tp_now());
+    }
+    Py_RETURN_NONE;
+}
+
+static PyObject *recording_freeze(PyObject *self, PyObject *Py_UNUSED(unused)) {
+    tp_recording *recording = require_open(self);
+    if (!recording) {
+        return NULL;
+    }
+    if (recording->frozen) {
+        tp_recording_thaw(recording);
+    }
+    return tp_recording_freeze(recording, tp_now()) ? Py_NewRef(Py_None) : PyErr_NoMemory();
+}
+
+static PyObject *recording_thaw(PyObject *self, PyObject *Py_UNUSED(unused)) {
+    tp_recording *recording = open_recording(self);
+    if (recording && recording->frozen) {
+        tp_recording_thaw(recording);
+    }
+    Py_RETURN_NONE;
+}
+
+/* Steals `item`, which may be null. After a failure the list is null too. */
+static void append(PyObject **list, PyObject *item) {
+    if (*list && (!item || PyList_Append(*list, item) < 0)) {
+        Py_CLEAR(*list);
+    }
+    Py_XDECREF(item);
+}
+
+static PyObject *decode(const tp_name *name) {
+    return PyUnicode_DecodeUTF8(name->text, name->length, "replace");
+}
+
+/* The module, the operator and the phase. */
+static PyObject *describe_place(const tp_names *names, const tp_node *node) {
+    bool in_op = node && (node->label.kind == TP_KIND_OP || node->label.kind == TP_KIND_MARKER);
+    /* The outermost operator says more than the aten::empty inside it. */
+    while (in_op && node->parent->label.kind == TP_KIND_OP &&
+           node->parent->label.name->role == TP_ROLE_DISPATCHED) {
+        node = node->parent;
+    }
+    return Py_BuildValue(
+        "NNi", decode(node && node->module ? node->module->label.name : names->none),
+        decode(in_op ? node->label.name : names->none), node ? node->label.phase : TP_PHASE_OTHER);
+}
+
+static PyObject *read_part(tp_recording *recording, size_t index) {
+    tp_part part;
+    tp_recording_part(recording, index, &part);
+    PyObject *table = tp_table_to_bytes(&part.table);
+    PyObject *spans = table ? PyList_New(0) : NULL;
+    PyObject *memory = spans ? PyList_New(0) : NULL;
+    for (int device = 0; device < TP_MAX_DEVICES && spans && memory; device++) {
+        const tp_interval *span = &part.spans[device];
+        const tp_memory_use *use = &part.memory[device];
+        if (span->start <= span->end) {
+            append(&spans,
+                   Py_BuildValue("iLL", device, (long long)span->start, (long long)span->end));
+        }
+        if (spans && use->used) {
+            append(&memory,
+                   Py_BuildValue("iLLLLN", device, (long long)use->start_bytes,
+                                 (long long)use->peak.bytes, (long long)use->peak.reserved,
+                                 (long long)use->peak.time,
+                                 describe_place(&recording->engine->names, use->peak.node)));
+        }
+    }
+    return Py_BuildValue("LLLNNN", (long long)part.start, (long long)part.end,
+                         (long long)part.steps, table, spans, memory);
+}
+
+static tp_recording *require_frozen(PyObject *self) {
+    tp_recording *recording = require_open(self);
+    if (recording && !recording->frozen) {
+        PyErr_SetString(PyExc_RuntimeError, "the recording has no end to read to");
+        return NULL;
+    }
+    return recording;
+}
+
+static PyObject *recording_parts(PyObject *self, PyObject *Py_UNUSED(unused)) {
+    tp_recording *recording = require_frozen(self);
+    PyObject *parts = recording ? PyList_New(0) : NULL;
+    for (size_t index = 0; parts && index + 1 < recording->mark_count; index++) {
+        append(&parts, read_part(recording, index));
+    }
+    return parts;
+}
+
+static PyObject *recording_steps(PyObject *self, PyObject *Py_UNUSED(unused)) {
+    tp_recording *recording = require_frozen(self);
+    tp_step *steps = recording ? PyMem_Malloc(TP_MAX_STEPS * sizeof *steps) : NULL;
+    if (!steps) {
+        return recording ? PyErr_NoMemory() : NULL;
+    }
+    int64_t first = 0;
+    size_t count = tp_recording_steps(recording, steps, &first);
+    PyObject *result =
+        Py_BuildValue("Ly#", (long long)first, steps, (Py_ssize_t)(count * sizeof *steps));
+    PyMem_Free(steps);
+    return result;
+}
+
+static PyObject *recording_curves(PyObject *self, PyObject *Py_UNUSED(unused)) {
+    tp_recording *recording = require_open(self);
+    PyObject *curves = recording ? PyList_New(0) : NULL;
+    for (int device = 0; curves && device < TP_MAX_DEVICES; device++) {
+        tp_curve_point points[TP_CURVE_POINTS];
+        if (tp_recording_curve(recording, device, points)) {
+            append(&curves, Py_BuildValue("iy#", device, points, (Py_ssize_t)sizeof points));
+        }
+    }
+    return curves;
+}
+
+static PyObject *recording_tallies(PyObject *self, PyObject *Py_UNUSED(unused)) {
+    tp_recording *recording = require_open(self);
+    PyObject *counts = recording ? PyList_New(0) : NULL;
+    for (tp_tally tally = 0; counts && tally < TP_TALLY_COUNT; tally++) {
+        append(&counts, PyLong_FromLongLong(tp_recording_tally(recording, tally)));
+    }
+    return counts;
+}
+
+static PyTypeObject recording_type = {
+    .ob_base = PyVarObject_HEAD_INIT(NULL, 0).tp_name = "torchprof._core.Recording",
+    .tp_basicsize = sizeof(recording_object),
+    .tp_flags = Py_TPFLAGS_DEFAULT,
+    .tp_new = recording_new,
+    .tp_dealloc = recording_dealloc,
+    .tp_methods =
+        (PyMethodDef[]){
+            {"step", recording_step, METH_NOARGS, NULL},
+            {"freeze", recording_freeze, METH_NOARGS, NULL},
+            {"thaw", recording_thaw, METH_NOARGS, NULL},
+            {"parts", recording_parts, METH_NOARGS, NULL},
+            {"steps", recording_steps, METH_NOARGS, NULL},
+            {"curves", recording_curves, METH_NOARGS, NULL},
+            {"tallies", recording_tallies, METH_NOARGS, NULL},
+            {"close", recording_close, METH_NOARGS, NULL},
+            {0},
+        },
+};
+
+static PyObject *read_names(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(unused)) {
+    tp_engine *engine = tp_require_engine();
+    PyObject *list = engine ? PyList_New(0) : NULL;
+    for (uint32_t id = 0; list && id < TP_ACQUIRE(&engine->names.count); id++) {
+        append(&list, decode(engine->names.by_id[id]));
+    }
+    return list;
+}
+
+static PyObject *read_shortage(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(unused)) {
+    tp_engine *engine = tp_require_engine();
+    if (!engine) {
+        return NULL;
+    }
+    tp_table table = {0};
+    tp_builder builder;
+    tp_builder_init(&builder, &engine->forest, &table);
+    tp_shortage shortage = tp_ledger_shortage(&engine->ledger, &builder);
+    tp_builder_destroy(&builder);
+    return Py_BuildValue("LiLLLNN", (long long)shortage.time, shortage.device,
+                         (long long)shortage.request, (long long)shortage.live,
+                         (long long)shortage.reserved,
+                         describe_place(&engine->names, shortage.node), tp_table_to_bytes(&table));
+}
+
+static PyObject *read_timeline(PyObject *Py_UNUSED(module), PyObject *args) {
+    long long since = 0;
+    int unspilled_only = 0;
+    tp_engine *engine = tp_require_engine();
+    if (!engine || !PyArg_ParseTuple(args, "Lp", &since, &unspilled_only)) {
+        return NULL;
+    }
+    tp_timeline_copy copy;
+    if (!tp_timeline_read(&engine->timeline, since, unspilled_only, &copy)) {
+        return PyErr_NoMemory();
+    }
+    PyObject *result =
+        Py_BuildValue("y#LL", copy.events, (Py_ssize_t)(copy.count * sizeof(tp_event)),
+                      (long long)copy.spilled_events, (long long)copy.forgotten_until);
+    free(copy.events);
+    return result;
+}
+
+int tp_add_recording(PyObject *module) {
+    static PyMethodDef functions[] = {
+        {"read_names", read_names, METH_NOARGS, NULL},
+        {"read_shortage", read_shortage, METH_NOARGS, NULL},
+        {"read_timeline", read_timeline, METH_VARARGS, NULL},
+        {0},
+    };
+    return PyModule_AddType(module, &recording_type) || PyModule_AddFunctions(module, functions);
+}

@@ -1,0 +1,97 @@
+/* Callables that stand between torch and us. They are C, so torch.compile has no frame of ours to
+ * trace, and tracebacks none to show. */
+#include "python/extension.h"
+
+#include "core/recording.h"
+
+static PyObject *call_backward(PyObject *function, PyObject *const *args, Py_ssize_t count,
+                               PyObject *keyword_names) {
+    tp_entry entry = {.scope = TP_SCOPE_BACKWARD_CALL, .sequence = -1};
+    entry.token = (uintptr_t)&entry;
+    const tp_engine *engine = tp_live_engine();
+    bool entered = engine && tp_live_enter(engine->names.none, &entry);
+    PyObject *result = PyObject_Vectorcall(function, args, (size_t)count, keyword_names);
+    if (entered) {
+        tp_live_leave(entry.token, !result);
+    }
+    return result;
+}
+
+static PyObject *as_backward(PyObject *Py_UNUSED(module), PyObject *function) {
+    static PyMethodDef method = {"run_backward", TP_FASTCALL(call_backward),
+                                 METH_FASTCALL | METH_KEYWORDS, NULL};
+    return PyCFunction_New(&method, function);
+}
+
+/* `pair` has the function, and dynamo's set_eval_frame. */
+static PyObject *call_untraced(PyObject *pair, PyObject *const *args, Py_ssize_t count,
+                               PyObject *keyword_names) {
+    PyObject *set_eval_frame = PyTuple_GET_ITEM(pair, 1);
+    PyObject *tracer = PyObject_CallOneArg(set_eval_frame, Py_None);
+    if (!tracer) {
+        return NULL;
+    }
+    PyObject *result =
+        PyObject_Vectorcall(PyTuple_GET_ITEM(pair, 0), args, (size_t)count, keyword_names);
+    if (tracer != Py_None) {
+        PyObject *type = NULL;
+        PyObject *error = NULL;
+        PyObject *traceback = NULL;
+        PyErr_Fetch(&type, &error, &traceback);
+        Py_XDECREF(PyObject_CallOneArg(set_eval_frame, tracer));
+        PyErr_Restore(type, error, traceback);
+    }
+    Py_DECREF(tracer);
+    return result;
+}
+
+static PyObject *untraced(PyObject *Py_UNUSED(module), PyObject *args) {
+    static PyMethodDef method = {"untraced", TP_FASTCALL(call_untraced),
+                                 METH_FASTCALL | METH_KEYWORDS, NULL};
+    if (PyTuple_GET_SIZE(args) != 2) {
+        return PyErr_Format(PyExc_TypeError, "untraced() takes a function and set_eval_frame");
+    }
+    return PyCFunction_New(&method, args);
+}
+
+static PyObject *begin_compile(PyObject *Py_UNUSED(module), PyObject *text) {
+    static uintptr_t compiles;
+    tp_engine *engine = tp_live_engine();
+    const tp_name *name = engine ? tp_intern_object(engine, text) : NULL;
+    if (!name) {
+        return engine ? NULL : PyLong_FromLong(0);
+    }
+    /* Odd, so that it is no address of another open call. */
+    tp_entry entry = {.scope = TP_SCOPE_COMPILE, .token = (2 * compiles++) + 1, .sequence = -1};
+    return PyLong_FromSize_t(tp_live_enter(name, &entry) ? entry.token : 0);
+}
+
+static PyObject *end_compile(PyObject *Py_UNUSED(module), PyObject *argument) {
+    size_t token = PyLong_AsSize_t(argument);
+    if (PyErr_Occurred()) {
+        return NULL;
+    }
+    if (token) {
+        tp_live_leave(token, false);
+    }
+    Py_RETURN_NONE;
+}
+
+static PyObject *optimizer_stepped(PyObject *Py_UNUSED(module), PyObject *optimizer) {
+    if (tp_live_engine()) {
+        tp_engine_infer_step(tp_live_engine(), tp_now(), TP_STEP_OPTIMIZER, (uintptr_t)optimizer);
+    }
+    Py_RETURN_NONE;
+}
+
+int tp_add_scopes(PyObject *module) {
+    static PyMethodDef functions[] = {
+        {"as_backward", as_backward, METH_O, NULL},
+        {"untraced", untraced, METH_VARARGS, NULL},
+        {"begin_compile", begin_compile, METH_O, NULL},
+        {"end_compile", end_compile, METH_O, NULL},
+        {"optimizer_stepped", optimizer_stepped, METH_O, NULL},
+        {0},
+    };
+    return PyModule_AddFunctions(module, functions);
+}

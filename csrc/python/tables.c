@@ -1,0 +1,143 @@
+/* The functions over saved data: tables and timelines. They need no engine, and release the GIL. */
+#include "python/extension.h"
+
+#include "core/groups.h"
+#include "trace/chrome.h"
+
+PyObject *tp_table_to_bytes(tp_table *table) {
+    PyObject *bytes = table->failed
+                          ? PyErr_NoMemory()
+                          : PyBytes_FromStringAndSize((const char *)table->rows,
+                                                      (Py_ssize_t)(table->count * sizeof(tp_row)));
+    tp_table_free(table);
+    return bytes;
+}
+
+/* On failure it raises, and releases the buffer. */
+static bool count_items(Py_buffer *buffer, size_t item_size, size_t *count) {
+    *count = (size_t)buffer->len / item_size;
+    if ((size_t)buffer->len % item_size || (*count && (uintptr_t)buffer->buf % sizeof(int64_t))) {
+        PyBuffer_Release(buffer);
+        PyErr_SetString(PyExc_ValueError, "the buffer does not hold whole, aligned rows");
+        return false;
+    }
+    return true;
+}
+
+static bool count_rows(Py_buffer *buffer, size_t *count) {
+    if (!count_items(buffer, sizeof(tp_row), count)) {
+        return false;
+    }
+    const char *fault = tp_table_fault(buffer->buf, *count);
+    if (fault) {
+        PyBuffer_Release(buffer);
+        PyErr_SetString(PyExc_ValueError, fault);
+    }
+    return !fault;
+}
+
+static PyObject *merge_rows(PyObject *Py_UNUSED(module), PyObject *args) {
+    Py_buffer rows;
+    size_t count = 0;
+    if (!PyArg_ParseTuple(args, "y*", &rows) || !count_rows(&rows, &count)) {
+        return NULL;
+    }
+    tp_table merged = {0};
+    Py_BEGIN_ALLOW_THREADS;
+    tp_table_merge(rows.buf, count, &merged);
+    Py_END_ALLOW_THREADS;
+    PyBuffer_Release(&rows);
+    return tp_table_to_bytes(&merged);
+}
+
+static PyObject *rows_within(PyObject *Py_UNUSED(module), PyObject *args) {
+    Py_buffer rows;
+    int owner = 0;
+    size_t count = 0;
+    if (!PyArg_ParseTuple(args, "y*i", &rows, &owner) || !count_rows(&rows, &count)) {
+        return NULL;
+    }
+    tp_table kept = {0};
+    Py_BEGIN_ALLOW_THREADS;
+    tp_table_within(rows.buf, count, owner, &kept);
+    Py_END_ALLOW_THREADS;
+    PyBuffer_Release(&rows);
+    return tp_table_to_bytes(&kept);
+}
+
+static PyObject *group_rows(PyObject *Py_UNUSED(module), PyObject *args) {
+    Py_buffer rows;
+    unsigned keys = 0;
+    int memory_device = 0;
+    size_t count = 0;
+    if (!PyArg_ParseTuple(args, "y*Ii", &rows, &keys, &memory_device) ||
+        !count_rows(&rows, &count)) {
+        return NULL;
+    }
+    tp_groups groups = {0};
+    bool ok = false;
+    Py_BEGIN_ALLOW_THREADS;
+    ok = tp_group_rows(rows.buf, count, keys, memory_device, &groups);
+    Py_END_ALLOW_THREADS;
+    PyBuffer_Release(&rows);
+    PyObject *bytes = ok ? PyBytes_FromStringAndSize((const char *)groups.groups,
+                                                     (Py_ssize_t)(groups.count * sizeof(tp_group)))
+                         : PyErr_NoMemory();
+    free(groups.groups);
+    return bytes;
+}
+
+static bool view_strings(PyObject *tuple, tp_trace_text *texts) {
+    for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(tuple); i++) {
+        char *text = NULL;
+        Py_ssize_t length = 0;
+        if (PyBytes_AsStringAndSize(PyTuple_GET_ITEM(tuple, i), &text, &length) < 0) {
+            return false;
+        }
+        texts[i] = (tp_trace_text){text, (size_t)length};
+    }
+    return true;
+}
+
+static PyObject *format_trace(PyObject *Py_UNUSED(module), PyObject *args) {
+    Py_buffer events;
+    PyObject *strings = NULL;
+    long long process = 0;
+    long long origin = 0;
+    long long first_correlation = 0;
+    size_t count = 0;
+    if (!PyArg_ParseTuple(args, "y*O!LLL", &events, &PyTuple_Type, &strings, &process, &origin,
+                          &first_correlation) ||
+        !count_items(&events, sizeof(tp_event), &count)) {
+        return NULL;
+    }
+    size_t string_count = (size_t)PyTuple_GET_SIZE(strings);
+    tp_trace_text *texts = PyMem_Calloc(string_count + 1, sizeof *texts);
+    tp_trace_output output = {.failed = !texts};
+    if (texts && view_strings(strings, texts)) {
+        tp_trace_setting setting = {texts, string_count, process, origin, first_correlation};
+        Py_BEGIN_ALLOW_THREADS;
+        tp_format_trace(events.buf, count, &setting, &output);
+        Py_END_ALLOW_THREADS;
+    }
+    PyObject *bytes = NULL;
+    if (!PyErr_Occurred()) {
+        bytes = output.failed ? PyErr_NoMemory()
+                              : PyBytes_FromStringAndSize(output.text, (Py_ssize_t)output.length);
+    }
+    free(output.text);
+    PyMem_Free(texts);
+    PyBuffer_Release(&events);
+    return bytes;
+}
+
+int tp_add_tables(PyObject *module) {
+    static PyMethodDef functions[] = {
+        {"merge_rows", merge_rows, METH_VARARGS, NULL},
+        {"rows_within", rows_within, METH_VARARGS, NULL},
+        {"group_rows", group_rows, METH_VARARGS, NULL},
+        {"format_trace", format_trace, METH_VARARGS, NULL},
+        {0},
+    };
+    return PyModule_AddFunctions(module, functions);
+}
