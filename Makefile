@@ -1,0 +1,45 @@
+# Everything is installed into .venv, unless PYTHON names an interpreter that has its own torch.
+
+ifdef PYTHON
+READY = use-given-python
+else
+PYTHON = .venv/bin/python
+READY = .venv/installed
+endif
+
+C_FILES = $(wildcard csrc/*/*.[ch] csrc/*/*.cpp tests/*/*.[ch] benchmarks/*.cpp)
+OFFLINE_INSTALL = $(PYTHON) -m pip install -q --no-index --no-build-isolation --no-deps -e .
+
+.PHONY: demo test lint gpu-check wheel-check use-given-python
+
+demo: $(READY)
+	$(PYTHON) examples/transformer.py
+
+test: $(READY)
+	$(PYTHON) -m pytest -m "not gpu" $(ARGS)
+
+# In an environment that has all it needs already: nothing is downloaded.
+gpu-check:
+	$(OFFLINE_INSTALL)
+	$(PYTHON) -X faulthandler -m pytest -m gpu --require-gpu $(ARGS)
+
+lint: $(READY)
+	.ci/lint $(PYTHON) $(C_FILES)
+
+wheel-check: $(READY)
+	.ci/wheel-check $(PYTHON)
+
+.venv/dependencies: pyproject.toml
+	python3 -m venv .venv
+	.venv/bin/python -m pip install -q --upgrade 'setuptools>=77' torch==2.13.0
+	.venv/bin/python -m pip install -q -e '.[test,lint]'
+	touch $@
+
+.venv/installed: .venv/dependencies setup.py $(wildcard csrc/*/*)
+	.venv/bin/python setup.py -q build_ext --inplace
+	touch $@
+
+# pip goes to the network only if the interpreter lacks a header or a package.
+use-given-python:
+	{ $(PYTHON) -c 'import msgspec, numpy, pytest, rich' && $(OFFLINE_INSTALL); } 2>/dev/null \
+		|| $(PYTHON) -m pip install -q -e '.[test]'

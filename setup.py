@@ -1,0 +1,51 @@
+"""Builds torchprof._core. Everything else about the package is in pyproject.toml."""
+
+import runpy
+import shutil
+from pathlib import Path
+
+from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+from setuptools.errors import CompileError
+
+SOURCES = Path("csrc")
+CUDA_HEADERS = ["cupti_activity.h", "cuda.h", "crt/host_defines.h", "nvtx3/nvToolsExt.h"]
+BRIDGE_FILES = ["bridge/bridge.cpp", "bridge/cuda_bridge.cpp", "core/entrance.h", "core/events.h"]
+
+
+class BuildCore(build_ext):
+    """Finds NVIDIA's headers, and ships the bridge's source beside the extension."""
+
+    def build_extension(self, extension: Extension) -> None:
+        find_headers = runpy.run_path("torchprof/record/headers.py")["find_cuda_headers"]
+        try:
+            folders = find_headers(CUDA_HEADERS)
+        except FileNotFoundError as error:
+            raise CompileError(f"{error}; the build requirements provide it") from None
+        extension.extra_compile_args += [f"-isystem{folder}" for folder in folders]
+        super().build_extension(extension)
+
+    def run(self) -> None:
+        super().run()
+        shipped = Path(self.get_ext_fullpath("torchprof._core")).with_name("_sources")
+        for name in BRIDGE_FILES:
+            (shipped / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(SOURCES / name, shipped / name)
+
+
+OPTIMISE = ["-O2", "-flto=auto", "-fvisibility=hidden", "-fno-plt"]
+
+setup(
+    cmdclass={"build_ext": BuildCore},
+    ext_modules=[
+        Extension(
+            "torchprof._core",
+            sources=sorted(map(str, SOURCES.glob("*/*.c"))),
+            depends=sorted(map(str, SOURCES.glob("*/*.h"))),
+            include_dirs=[str(SOURCES)],
+            libraries=["dl", "m", "pthread"],
+            extra_compile_args=["-std=gnu11", *OPTIMISE],
+            extra_link_args=OPTIMISE,
+        )
+    ],
+)

@@ -1,0 +1,1 @@
+"""Pure functions from a snapshot to figures and conclusions."""

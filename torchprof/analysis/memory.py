@@ -1,0 +1,62 @@
+"""Who held the memory when an allocation failed."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from torchprof.analysis.rows import key_reader
+from torchprof.data import table as tables
+from torchprof.data.snapshot import Snapshot
+from torchprof.data.table import CPU
+
+LARGEST_OWNERS = 10
+
+
+@dataclass(frozen=True)
+class MemoryOwner:
+    module: str | None
+    op: str | None
+    memory_kind: str
+    bytes: int
+
+
+@dataclass(frozen=True)
+class OutOfMemory:
+    device: str
+    requested_bytes: int
+    module: str | None
+    op: str | None
+    phase: str
+    allocated_bytes: int
+    reserved_bytes: int | None  # the CPU's allocator keeps no reserve
+    bytes_by_kind: dict[str, int]
+    owners: list[MemoryOwner]  # the largest
+
+
+def out_of_memory(snapshot: Snapshot) -> OutOfMemory | None:
+    shortage = snapshot.shortage
+    if shortage is None:
+        return None
+    keys = ("module", "op", "memory_kind")
+    found = tables.group(shortage.table, keys, shortage.device)
+    held = found["self"]["bytes_at_peak"]
+    text = key_reader(snapshot, "module")
+    owners = [
+        MemoryOwner(text(module), text(op), text(kind), int(held[index]))
+        for index in np.argsort(-held, kind="stable")[: np.count_nonzero(held)]
+        for module, op, kind in [found["keys"][list(keys)][index].item()]
+    ]
+    by_kind: dict[str, int] = {}
+    for owner in owners:
+        by_kind[owner.memory_kind] = by_kind.get(owner.memory_kind, 0) + owner.bytes
+    return OutOfMemory(
+        device=tables.device_name(shortage.device),
+        requested_bytes=shortage.request_bytes,
+        module=shortage.place.module,
+        op=shortage.place.op,
+        phase=shortage.place.phase,
+        allocated_bytes=shortage.allocated_bytes,
+        reserved_bytes=None if shortage.device == CPU else shortage.reserved_bytes,
+        bytes_by_kind=dict(sorted(by_kind.items(), key=lambda item: -item[1])),
+        owners=owners[:LARGEST_OWNERS],
+    )

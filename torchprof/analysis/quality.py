@@ -1,0 +1,96 @@
+"""How far a profile can be trusted: what was lost, capped or not measured."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from torchprof import _core
+from torchprof.analysis.rows import groups
+from torchprof.data.snapshot import Snapshot
+from torchprof.data.table import GPU_KINDS, OTHER, Kind
+
+_TALLY_NOTES = {
+    "dropped_records": "{:,} GPU records were dropped for lack of room",
+    "bad_time_records": "{:,} GPU records had no valid time and are left out",
+    "unmatched_records": "{:,} GPU records matched no launch and are unattributed",
+    "uncaptured_records": "{:,} replayed GPU records are unattributed: their graph's capture "
+    "was not seen, so capture it inside a recording",
+    "late_records": "{:,} GPU records came too late to be checked for overlap in the busy time",
+    "capped_nodes": "{:,} calls found the tree full and are counted under (other)",
+    "capped_names": "{:,} names were cut or found no room, and may show as (other)",
+    "capped_depth": "{:,} calls were nested too deep and count as their caller's time",
+    "capped_threads": "{:,} events of threads past the limit were not recorded",
+    "untracked_blocks": "{:,} blocks of memory were not tracked",
+    "unowned_backward": "{:,} backward nodes have no module: their forward was not recorded",
+    "dropped_events": "{:,} timeline events were dropped; totals are not affected",
+    "failed_allocations": "the profiler ran out of memory {:,} times; the peak may be too low",
+}
+
+
+@dataclass(frozen=True)
+class Quality:
+    lost_records: int
+    attributed_pct: float | None  # of GPU time, or else of CPU time: in an operator or a module
+    overhead_pct: float | None
+    notes: list[str]
+
+
+def _attributed_pct(snapshot: Snapshot) -> float | None:
+    found = groups(snapshot, "module", "op")
+    time = found["self"]["gpu_ns"] if found["self"]["gpu_ns"].any() else found["self"]["cpu_ns"]
+    placed = (found["keys"]["module"] >= 0) | (found["keys"]["op"] >= 0)
+    return 100 * int(time[placed].sum()) / int(time.sum()) if time.any() else None
+
+
+def _calls_under_other(snapshot: Snapshot, kind: Kind, column: str) -> int:
+    table = snapshot.total.table
+    others = [index for index, text in enumerate(snapshot.strings) if text == OTHER]
+    return int(table["calls"][(table["kind"] == kind) & np.isin(table[column], others)].sum())
+
+
+def _lost_records(snapshot: Snapshot) -> int:
+    return sum(snapshot.tallies.get(name, 0) for name in ("dropped_records", "bad_time_records"))
+
+
+def _launches_without_record(snapshot: Snapshot) -> int:
+    table = snapshot.total.table
+    records = int(table["calls"][np.isin(table["kind"], GPU_KINDS)].sum())
+    if snapshot.warmup_steps:  # the tallies are of the whole run
+        return 0
+    return max(0, snapshot.tallies.get("launches", 0) - records - _lost_records(snapshot))
+
+
+def _notes(snapshot: Snapshot) -> Iterator[str]:
+    yield from snapshot.notes
+    for name, note in _TALLY_NOTES.items():
+        if count := snapshot.tallies.get(name):
+            yield note.format(count)
+    if count := _launches_without_record(snapshot):
+        yield (
+            f"{count:,} launches have no GPU record: they had not finished, or CUPTI is older "
+            "than this GPU"
+        )
+    if count := _calls_under_other(snapshot, Kind.OP, "shapes"):
+        yield (
+            f"{count:,} operator calls, past {_core.MAX_SHAPES_PER_OP} shapes at one place, "
+            "have the shapes (other); their FLOPs are exact"
+        )
+    if count := _calls_under_other(snapshot, Kind.REGION, "name"):
+        yield (
+            f"{count:,} region calls, past {_core.MAX_REGIONS_PER_PARENT} names at one place, "
+            "are named (other)"
+        )
+    if snapshot.total.steps > len(snapshot.steps):
+        yield f"only the newest {len(snapshot.steps):,} steps are listed; totals cover them all"
+    if any("_MultiProcessingDataLoaderIter" in text for text in snapshot.strings):
+        yield "DataLoader workers were not recorded; the wait for them is the phase data"
+
+
+def assess(snapshot: Snapshot) -> Quality:
+    return Quality(
+        lost_records=_lost_records(snapshot) + _launches_without_record(snapshot),
+        attributed_pct=_attributed_pct(snapshot),
+        overhead_pct=None,
+        notes=list(_notes(snapshot)),
+    )

@@ -1,0 +1,152 @@
+"""A snapshot's figures, grouped by any keys."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from torchprof import _core
+from torchprof.analysis import roofline
+from torchprof.data import table as tables
+from torchprof.data.snapshot import Snapshot
+from torchprof.data.table import ANY_DEVICE, PHASES, Groups, whole
+
+KEYS = (
+    "region",
+    "module",
+    "op",
+    "shapes",
+    "kernel",
+    "phase",
+    "thread",
+    "line",
+    "device",
+    "rank",
+    "memory_kind",
+)
+_CHOICES: dict[str, Sequence[str]] = {"phase": PHASES, "memory_kind": _core.MEMORY_KINDS}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Row:
+    """One group. A key is None where it was not asked for or does not apply, and a figure where
+    it is unknown. Figures are the group's own; `total_` ones and rates include what is nested."""
+
+    region: str | None = None
+    module: str | None = None
+    op: str | None = None
+    shapes: str | None = None
+    kernel: str | None = None
+    phase: str | None = None
+    thread: int | None = None
+    line: str | None = None
+    device: str | None = None
+    rank: int | None = None
+    memory_kind: str | None = None
+    calls: int
+    cpu_time_us: float
+    gpu_time_us: float | None
+    flops: int | None
+    bytes_moved: int | None
+    bytes_allocated: int | None
+    bytes_at_peak: int | None
+    total_cpu_time_us: float
+    total_gpu_time_us: float | None
+    total_flops: int | None
+    flops_per_s: float | None
+    bytes_per_s: float | None
+    peak_flops_pct: float | None
+    peak_bandwidth_pct: float | None
+
+
+def key_reader(snapshot: Snapshot, key: str) -> Callable[[int], Any]:
+    """Turns a key's number in a group into its value."""
+    read: Callable[[int], Any] = snapshot.strings.__getitem__
+    if key in ("thread", "rank"):
+        read = int
+    elif key == "phase":
+        read = PHASES.__getitem__
+    elif key == "device":
+        read = tables.device_name
+    return lambda number: None if number < 0 else read(number)
+
+
+def groups(snapshot: Snapshot, *keys: str) -> Groups:
+    device = ANY_DEVICE if "device" in keys else snapshot.main_device
+    return tables.group(snapshot.total.table, keys, device)
+
+
+def _check(snapshot: Snapshot, by: Sequence[str], where: Mapping[str, object]) -> None:
+    for key in (*by, *where):
+        if key not in KEYS:
+            raise ValueError(f"unknown key {key!r}; the keys are {', '.join(KEYS)}")
+        if key == "line" and not snapshot.run.detail.stacks:
+            raise ValueError("this profile has no source lines: record it with with_stack=True")
+    for key, choices in _CHOICES.items():
+        if where.get(key) not in (None, *choices):
+            raise ValueError(f"unknown {key} {where[key]!r}; it is one of {', '.join(choices)}")
+
+
+def _least_picoseconds(snapshot: Snapshot, keys: Sequence[str], count: int) -> list[int]:
+    """By group, with 0 for unknown."""
+    card = roofline.peaks(snapshot)
+    if card is None:
+        return [0] * count
+    least = tables.group(roofline.least_times(snapshot, card), keys, ANY_DEVICE)["total"]
+    picoseconds: list[int] = np.where(least["flops_high"], 0, least["flops_low"]).tolist()
+    return picoseconds
+
+
+def _flops(figures: Mapping[str, int]) -> int | None:
+    return whole(figures["flops_low"], figures["flops_high"]) if figures["formula_calls"] else None
+
+
+def _row(
+    snapshot: Snapshot, keys: dict[str, Any], group: Any, least_ps: int, bandwidth: float | None
+) -> Row:
+    detail = snapshot.run.detail
+    own, total = (dict(zip(_core.FIGURES, figures, strict=True)) for figures in group[2:])
+    total_flops, total_moved = _flops(total), whole(total["moved_low"], total["moved_high"])
+    # Where GPU work may have gone unseen, the host's time says nothing about the rate.
+    busy_ns = total["gpu_ns"] or (total["cpu_ns"] if detail.gpu else 0)
+    bytes_per_s = 1e9 * total_moved / busy_ns if busy_ns and total_moved else None
+    on_gpu = total["gpu_ns"] > 0
+    return Row(
+        **keys,
+        calls=group[1],
+        cpu_time_us=own["cpu_ns"] / 1e3,
+        gpu_time_us=own["gpu_ns"] / 1e3 if detail.gpu else None,
+        flops=_flops(own),
+        bytes_moved=whole(own["moved_low"], own["moved_high"]) or None,
+        bytes_allocated=own["bytes_allocated"] if detail.memory else None,
+        bytes_at_peak=own["bytes_at_peak"] if detail.memory else None,
+        total_cpu_time_us=total["cpu_ns"] / 1e3,
+        total_gpu_time_us=total["gpu_ns"] / 1e3 if detail.gpu else None,
+        total_flops=total_flops,
+        flops_per_s=1e9 * total_flops / busy_ns if busy_ns and total_flops is not None else None,
+        bytes_per_s=bytes_per_s,
+        peak_flops_pct=least_ps / (10 * busy_ns) if on_gpu and least_ps else None,
+        peak_bandwidth_pct=bytes_per_s / (1e7 * bandwidth)
+        if on_gpu and bytes_per_s and bandwidth
+        else None,
+    )
+
+
+def rows(snapshot: Snapshot, /, *by: str, **where: object) -> list[Row]:
+    """Costliest first: by their own GPU time, then CPU time, then bytes at the peak."""
+    _check(snapshot, by, where)
+    keys = list(dict.fromkeys((*by, *where)))
+    found = groups(snapshot, *keys)
+    least = _least_picoseconds(snapshot, keys, len(found))
+    card = roofline.peaks(snapshot)
+    readers = [(key, _core.KEYS.index(key), key_reader(snapshot, key)) for key in keys]
+    own = found["self"]
+    result = []
+    for index in np.lexsort((-own["bytes_at_peak"], -own["cpu_ns"], -own["gpu_ns"])).tolist():
+        group = found[index].item()
+        values = {key: read(group[0][place]) for key, place, read in readers}
+        wanted = all(values[key] == value for key, value in where.items())
+        if wanted and (group[1] or any(group[3])):
+            result.append(_row(snapshot, values, group, least[index], card and card.bandwidth))
+    return result

@@ -1,0 +1,157 @@
+"""The totals of a snapshot, its steps, and how much of it was warm-up."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from torchprof import _core
+from torchprof.analysis.rows import groups, rows
+from torchprof.data.snapshot import Snapshot
+from torchprof.data.table import CPU, PHASES, Kind
+
+SLOW_STEP = 1.5  # times the usual step
+
+
+@dataclass(frozen=True)
+class Summary:
+    """Totals over the recorded steps. A figure is None where it is unknown."""
+
+    wall_time_us: float
+    steps: int
+    recorded_steps: int
+    op_calls: int | None
+    kernels: int | None
+    copies: int | None
+    memsets: int | None
+    gpu_time_us: float | None
+    gpu_busy_us: float | None
+    gpu_span_us: float | None
+    comm_overlap_pct: float | None
+    flops: int | None
+    start_bytes: int | None
+    peak_bytes: int | None
+    reserved_bytes: int | None
+    flops_utilization_pct: float | None
+
+
+@dataclass(frozen=True)
+class Step:
+    index: int
+    wall_time_us: float
+    gpu_time_us: float | None
+    live_bytes: int | None
+
+
+def summarize(snapshot: Snapshot) -> Summary:
+    total, detail = snapshot.total, snapshot.run.detail
+    table = total.table
+    overall = next(iter(rows(snapshot)), None)
+    memory = total.memory.get(snapshot.main_device)
+    no_bytes = 0 if detail.memory else None
+    comm_ns = int(table["comm_ns"].sum())
+
+    def calls(kind: Kind, known: bool) -> int | None:
+        return int(table["calls"][table["kind"] == kind].sum()) if known else None
+
+    def gpu_us(nanoseconds: int) -> float | None:
+        return nanoseconds / 1e3 if detail.gpu else None
+
+    utilization = None
+    if overall and overall.peak_flops_pct and overall.gpu_time_us and total.wall_ns:
+        gpus = np.unique(table["tag"][table["kind"] == Kind.KERNEL]).size or 1
+        utilization = overall.peak_flops_pct * 1e3 * overall.gpu_time_us / (total.wall_ns * gpus)
+    return Summary(
+        wall_time_us=total.wall_ns / 1e3,
+        steps=total.steps + snapshot.unrecorded_steps,
+        recorded_steps=total.steps,
+        op_calls=calls(Kind.OP, detail.ops),
+        kernels=calls(Kind.KERNEL, detail.gpu),
+        copies=calls(Kind.COPY, detail.gpu),
+        memsets=calls(Kind.MEMSET, detail.gpu),
+        gpu_time_us=gpu_us(int(table["gpu_ns"].sum())),
+        gpu_busy_us=gpu_us(int(table["busy_ns"].sum())),
+        gpu_span_us=gpu_us(total.gpu_span_ns),
+        comm_overlap_pct=100 * int(table["overlap_ns"].sum()) / comm_ns if comm_ns else None,
+        flops=overall and overall.flops,
+        start_bytes=memory.start_bytes if memory else no_bytes,
+        peak_bytes=memory.peak_bytes if memory else no_bytes,
+        reserved_bytes=memory.reserved_bytes if memory and snapshot.main_device != CPU else None,
+        flops_utilization_pct=utilization,
+    )
+
+
+def steps(snapshot: Snapshot) -> list[Step]:
+    detail = snapshot.run.detail
+    on_cpu = snapshot.main_device == CPU
+    return [
+        Step(
+            index=index,
+            wall_time_us=(end - start) / 1e3,
+            gpu_time_us=gpu_ns / 1e3 if detail.gpu else None,
+            live_bytes=(cpu_bytes if on_cpu else gpu_bytes) if detail.memory else None,
+        )
+        for index, start, end, gpu_ns, cpu_bytes, gpu_bytes in snapshot.steps.tolist()
+    ]
+
+
+def step_percentiles_us(snapshot: Snapshot) -> tuple[float, float, float] | None:
+    """The 10th, 50th and 90th, of the steps' wall times."""
+    if not len(snapshot.steps):
+        return None
+    walls = (snapshot.steps["end"] - snapshot.steps["start"]) / 1e3
+    low, median, high = np.sort(walls)[
+        np.round((len(walls) - 1) * np.array([0.1, 0.5, 0.9])).astype(int)
+    ]
+    return float(low), float(median), float(high)
+
+
+def unknown_work_pct(snapshot: Snapshot) -> float | None:
+    """The share of GPU time in operators that have no formula for their FLOPs."""
+    own = groups(snapshot)["self"]
+    gpu_ns = int(own["gpu_ns"].sum())
+    if not gpu_ns or not snapshot.run.detail.flops:
+        return None
+    return 100 * (1 - int(own["formula_gpu_ns"].sum()) / gpu_ns)
+
+
+def _warmup_parts(snapshot: Snapshot) -> int:
+    """The first step, and every leading part that is slow or that compiles, up to half the steps.
+    The last part is never warm-up."""
+    percentiles = step_percentiles_us(
+        replace(snapshot, steps=snapshot.steps[len(snapshot.steps) // 2 :])
+    )
+    if snapshot.run.warmed_up or snapshot.warmup_steps or percentiles is None:
+        return 0
+    chosen = steps_so_far = 0
+    for count, part in enumerate(snapshot.parts[:-1], 1):
+        steps_so_far += part.steps
+        if 2 * steps_so_far > snapshot.total.steps:
+            break
+        slow = part.wall_ns > SLOW_STEP * 1e3 * percentiles[1] * part.steps
+        compiles = (part.table["phase"] == PHASES.index("compile")).any()
+        if count == 1 or compiles or (slow and chosen == count - 1):
+            chosen = count
+    return chosen
+
+
+def without_warmup(snapshot: Snapshot) -> Snapshot:
+    count = _warmup_parts(snapshot)
+    if count == 0:
+        return snapshot
+    dropped = sum(part.steps for part in snapshot.parts[:count])
+    kept = snapshot.steps[-min(snapshot.total.steps - dropped, _core.MAX_STEPS) :]
+    start = int(kept["start"][0])
+    return replace(
+        snapshot,
+        parts=snapshot.parts[count:],
+        steps=kept,
+        warmup_steps=dropped,
+        curves={
+            device: points[points["time"] >= start] for device, points in snapshot.curves.items()
+        },
+        timeline=tuple(
+            replace(piece, start=max(piece.start, start))
+            for piece in snapshot.timeline
+            if piece.end > start
+        ),
+    )

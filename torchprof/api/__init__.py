@@ -1,0 +1,1 @@
+"""The ways in: Profiler, profile_model, regions and the wrappers."""

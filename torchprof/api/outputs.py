@@ -1,0 +1,50 @@
+"""What a recording writes and prints on its own. A failure here warns, and the job goes on."""
+
+import os
+import platform
+import sys
+import time
+from pathlib import Path
+
+from torchprof.analysis.memory import out_of_memory
+from torchprof.data import tprof
+from torchprof.data.snapshot import Run, Snapshot
+from torchprof.record.patches import warn_once
+from torchprof.views import chrome, terminal
+
+_last_reported_shortage = 0
+
+
+def output_path(pattern: Path, run: Run) -> Path:
+    """Ranks never share a file: without {rank}, the rank goes before the suffix."""
+    if (run.world_size or 1) > 1 and "{rank}" not in str(pattern):
+        pattern = pattern.with_name(f"{pattern.stem}.rank{{rank}}{pattern.suffix}")
+    path = str(pattern)
+    for name, value in (("rank", run.rank or 0), ("pid", run.pid), ("host", run.host)):
+        path = path.replace(f"{{{name}}}", str(value))
+    return Path(path)
+
+
+def save(snapshot: Snapshot, pattern: Path) -> None:
+    path = output_path(pattern, snapshot.run)
+    try:
+        tprof.write(snapshot, path)
+    except OSError as error:
+        warn_once(f"the profile was not saved to {path}: {error.strerror or error}")
+
+
+def write_cycle_trace(snapshot: Snapshot, folder: Path) -> None:
+    name = f"{platform.node()}_{os.getpid()}.{time.time_ns()}.pt.trace.json"
+    try:
+        chrome.write(snapshot, folder / name)
+    except OSError as error:
+        warn_once(f"no trace was written to {folder}: {error.strerror or error}")
+
+
+def report_shortage(snapshot: Snapshot) -> None:
+    """Once, however many recordings saw it."""
+    global _last_reported_shortage
+    oom = out_of_memory(snapshot)
+    if oom and snapshot.shortage and snapshot.shortage.time > _last_reported_shortage:
+        _last_reported_shortage = snapshot.shortage.time
+        print(f"torchprof: {terminal.render_out_of_memory(oom)}", file=sys.stderr)

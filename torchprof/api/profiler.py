@@ -1,0 +1,233 @@
+"""Profiler: records everything between a start and a stop, or the steps that a schedule picks."""
+
+import os
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Self
+
+from torch.profiler import ProfilerAction
+
+from torchprof.api import outputs
+from torchprof.api.config import TorchProfilerConfig, resolve, wanted_detail
+from torchprof.data import snapshot as snapshots
+from torchprof.data import timeline
+from torchprof.data.files import PathLike
+from torchprof.data.snapshot import Snapshot
+from torchprof.data.table import Kind
+from torchprof.record.engine import ENGINE, Hold
+from torchprof.record.patches import untraced, warn_once
+from torchprof.record.recording import Recording
+from torchprof.record.run import describe_run
+from torchprof.result import Profile
+from torchprof.views.chrome import StepChoice
+from torchprof.views.tables import KeyAverages
+
+NEVER_ACTIVE = "nothing was recorded: the run ended before the schedule's first active step"
+
+
+def _absolute(path: PathLike | None) -> Path | None:
+    """The program may change its folder before anything is written."""
+    return None if path is None else Path(path).absolute()
+
+
+class Profiler:
+    """Records every thread between `start()` and `stop()`, or in a `with` block.
+
+    Any thread may start or stop it. Recordings may nest, and one that is started again adds to
+    what it has. Options are those of TorchProfilerConfig, given as one or as keywords.
+    """
+
+    def __init__(self, config: TorchProfilerConfig | None = None, **overrides: Any) -> None:
+        self.config = resolve(config, overrides)
+        self._started_in: int | None = None  # a process's id
+        self._hold: Hold | None = None
+        self._recording: Recording | None = None
+        self._finished: Snapshot | None = None  # the sum of the closed recordings
+        self._profile: Profile | None = None
+        self._spill: timeline.Spill | None = None
+        self._steps = 0
+        self._warmed_up = False
+        self._shortage_reported = False
+        self._output = self._trace_folder = _absolute(None)
+
+    def start(self) -> None:
+        _start(self)
+
+    def stop(self) -> None:
+        """Waits for the GPU to finish what was launched. Stopping twice does nothing."""
+        _stop(self)
+
+    def step(self) -> None:
+        """Ends a step. If this is never called, steps end when the first optimizer steps or,
+        without one, with each call of the first outermost module that has parameters."""
+        _step(self)
+
+    def __enter__(self) -> Self:
+        self.start()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.stop()
+
+    @property
+    def profile(self) -> Profile:
+        """Everything recorded so far. During a recording, this waits for the GPU."""
+        return _read(self)
+
+    def key_averages(self, group_by_input_shape: bool = False) -> KeyAverages:
+        return self.profile.key_averages(group_by_input_shape)
+
+    def table(self, sort_by: str | None = None, row_limit: int = 100) -> str:
+        return self.profile.table(sort_by, row_limit)
+
+    def export_chrome_trace(self, path: PathLike, steps: StepChoice = None) -> None:
+        self.profile.export_chrome_trace(path, steps)
+
+    def _running(self) -> bool:
+        """A forked child inherits the object, but not the recording."""
+        return self._started_in == os.getpid()
+
+    def _start(self) -> None:
+        self.config = resolve(self.config, {})
+        ENGINE.prepare(wanted_detail(self.config))
+        with ENGINE.turn():
+            if self._running():
+                raise RuntimeError("this Profiler is recording already; make another to nest them")
+            self._output = _absolute(self.config.output)
+            self._trace_folder = _absolute(self.config.on_trace_ready_path)
+            self._hold = self._recording = self._profile = None
+            self._follow(self._action())
+            self._started_in = os.getpid()
+
+    def _stop(self) -> None:
+        with ENGINE.turn():
+            if not self._running():
+                return
+            self._started_in = None
+            self._follow(ProfilerAction.NONE)
+            if self._finished is None:
+                warn_once(NEVER_ACTIVE)
+            self._tell(self._snapshot())
+
+    def _step(self) -> None:
+        if self.config.schedule is None:
+            if recording := self._recording:
+                recording.step()
+            return
+        with ENGINE.turn():
+            if not self._running():
+                return
+            if self._recording:
+                self._recording.step()
+            ends_cycle = self._action() == ProfilerAction.RECORD_AND_SAVE
+            self._steps += 1
+            self._follow(self._action(), ends_cycle)
+
+    def _action(self) -> ProfilerAction:
+        schedule = self.config.schedule
+        action = schedule(self._steps) if schedule else ProfilerAction.RECORD
+        if not isinstance(action, ProfilerAction):
+            raise TypeError(
+                f"the schedule must return a torch.profiler.ProfilerAction, not {action!r}"
+            )
+        return action
+
+    def _new_hold(self) -> Hold:
+        hold = Hold(
+            wanted_detail(self.config),
+            self.config.detach,
+            on_shortage=self._on_shortage,
+            on_exit=self.stop,
+        )
+        ENGINE.acquire(hold)
+        return hold
+
+    def _follow(self, action: ProfilerAction, ends_cycle: bool = False) -> None:
+        """Brings the engine and the recording into the state that the next step needs."""
+        records = action in (ProfilerAction.RECORD, ProfilerAction.RECORD_AND_SAVE)
+        former = self._hold
+        closing = self._recording if ends_cycle or not records else None
+        if action == ProfilerAction.NONE:
+            self._hold = None
+        elif closing or not former:
+            self._hold = self._new_hold()  # first, so that CUPTI stays attached in between
+        if closing:
+            self._recording = None
+            self._keep(closing.close())
+        elif former and not self._hold:
+            ENGINE.release(former)
+        if action == ProfilerAction.WARMUP and self._finished is None:
+            self._warmed_up = True
+        if records and self._hold and not self._recording:
+            self._recording = Recording(
+                self._hold,
+                self.config.name,
+                infer_steps=self.config.schedule is None,
+                first_step=self._steps,
+                warmed_up=self._warmed_up,
+            )
+
+    def _keep(self, cycle: Snapshot | None) -> None:
+        if cycle is None:
+            return
+        if self.config.schedule is None:
+            self._steps += cycle.total.steps
+        elif not cycle.total.steps and not (cycle.total.table["kind"] > Kind.THREAD).any():
+            return  # the run ended just as a cycle began
+        if self._trace_folder:
+            outputs.write_cycle_trace(cycle, self._trace_folder)
+        if self._finished is None:
+            self._finished = cycle
+            return
+        if cycle.run.detail.timeline == "full":
+            cycle = replace(cycle, timeline=self._moved_to_own_file(cycle.timeline))
+        self._finished = snapshots.add(self._finished, cycle)
+
+    def _moved_to_own_file(self, pieces: tuple[timeline.Piece, ...]) -> tuple[timeline.Piece, ...]:
+        """So that cycles pile up neither open files nor memory."""
+        try:
+            self._spill = self._spill or timeline.Spill()
+            return tuple(timeline.spilled(piece, self._spill) for piece in pieces)
+        except OSError as error:
+            warn_once(f"part of the timeline was not kept: {error.strerror or error}")
+            self._spill = None
+            return ()
+
+    def _snapshot(self) -> Snapshot:
+        so_far = self._recording.read() if self._recording else None
+        if self._finished and so_far:
+            so_far = snapshots.add(self._finished, so_far)
+        snapshot = so_far or self._finished
+        if snapshot is None:
+            run = describe_run(self.config.name, wanted_detail(self.config), (), False)
+            note = NEVER_ACTIVE if self.config.schedule else "this Profiler was never started"
+            snapshot = replace(snapshots.empty(run), notes=(note,))
+        if self.config.schedule:
+            snapshot = replace(snapshot, unrecorded_steps=self._steps - snapshot.total.steps)
+        return snapshot
+
+    def _read(self) -> Profile:
+        with ENGINE.turn():
+            if self._running() or self._profile is None:
+                profile = Profile(self._snapshot())
+                self._profile = None if self._running() else profile
+                return profile
+            return self._profile
+
+    def _on_shortage(self) -> None:
+        if self._output or not self._shortage_reported:
+            self._tell(self._snapshot())
+
+    def _tell(self, snapshot: Snapshot) -> None:
+        if self._output:
+            outputs.save(snapshot, self._output)
+        if snapshot.shortage and not self._shortage_reported:
+            self._shortage_reported = True
+            outputs.report_shortage(snapshot)
+
+
+# These may be called from a compiled function, where dynamo would otherwise compile them.
+_start = untraced(Profiler._start)
+_stop = untraced(Profiler._stop)
+_step = untraced(Profiler._step)
+_read = untraced(Profiler._read)

@@ -1,0 +1,235 @@
+"""Regions by decorator and by `with`, and the global profiler that they use by default."""
+
+import atexit
+import functools
+import inspect
+import os
+import sys
+import threading
+from collections.abc import Callable, Generator
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, TypeVar, cast, overload
+
+import torch
+from torch.compiler import is_dynamo_compiling
+
+from torchprof import _core
+from torchprof.api import memory_profiler
+from torchprof.api.memory_profiler import Device, GPUMemoryProfiler, function_name
+from torchprof.api.results import ProfileResult
+from torchprof.record.patches import harmless
+from torchprof.result import Profile
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+_global: GPUMemoryProfiler | None = None
+_global_lock = threading.Lock()
+_process = os.getpid()
+
+
+def get_global_profiler(device: Device = None) -> GPUMemoryProfiler:
+    """Makes it on first use; `device` counts only then."""
+    global _global
+    if _global is None:
+        made = GPUMemoryProfiler(device)
+        with _global_lock:
+            _global = _global or made
+    return _global
+
+
+def set_global_profiler(profiler: GPUMemoryProfiler | None) -> None:
+    global _global
+    check_profiler(profiler)
+    former, _global = _global, profiler
+    if former is not None and former is not profiler:
+        former._recording.close(0)
+
+
+def check_profiler(profiler: object) -> None:
+    if profiler is not None and not isinstance(profiler, GPUMemoryProfiler):
+        raise TypeError(f"profiler is None or a GPUMemoryProfiler, not {profiler!r}")
+
+
+def profile_context(
+    name: str = "context", device: Device = None, profiler: GPUMemoryProfiler | None = None
+) -> AbstractContextManager[GPUMemoryProfiler]:
+    """A region for `with`, which gives the profiler. Inside torch.compile it does nothing."""
+    if is_dynamo_compiling():
+        return nullcontext(profiler)  # type: ignore[arg-type]
+    chosen = profiler or _global or get_global_profiler(device)
+    if not memory_profiler.REGIONS_ENABLED:
+        return nullcontext(chosen)
+    try:
+        return _core.Region(chosen, name)
+    except TypeError:
+        check_profiler(chosen)
+        raise TypeError(f"a region's name is a string, not {name!r}") from None
+
+
+def _drive(
+    region: "_core.Region[Any]", steps: Generator[Any, Any, Any]
+) -> Generator[Any, Any, Any]:
+    """`yield from`, but out of the region at each suspension: other code runs meanwhile."""
+    advance: Callable[[Any], Any] = steps.send
+    argument: Any = None
+    while True:
+        region.resume()
+        try:
+            handed_out = [advance(argument)]  # in a list, so that this frame need not keep it
+        except StopIteration as end:
+            return end.value
+        finally:
+            argument = None
+            region.suspend()
+        try:
+            argument, advance = (yield handed_out.pop()), steps.send
+        except GeneratorExit:
+            region.resume()
+            steps.close()
+            raise
+        except BaseException as error:
+            argument, advance = error, steps.throw
+
+
+class _Awaiting:
+    def __init__(self, region: "_core.Region[Any]", awaitable: Any) -> None:
+        self._region, self._awaitable = region, awaitable
+
+    def __await__(self) -> Generator[Any, Any, Any]:
+        return _drive(self._region, self._awaitable.__await__())
+
+
+def _wrap(function: Any, name: str, device: Device, profiler: GPUMemoryProfiler | None) -> Any:
+    def new_region() -> "_core.Region[GPUMemoryProfiler]":
+        return _core.Region(profiler or _global or get_global_profiler(device), name)
+
+    def plain(*args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling():
+            return function(*args, **kwargs)
+        with new_region():
+            return function(*args, **kwargs)
+
+    def generator(*args: Any, **kwargs: Any) -> Generator[Any, Any, Any]:
+        if is_dynamo_compiling():
+            return (yield from function(*args, **kwargs))
+        region = new_region()
+        with region:
+            return (yield from _drive(region, function(*args, **kwargs)))
+
+    async def coroutine(*args: Any, **kwargs: Any) -> Any:
+        region = new_region()
+        with region:
+            return await _Awaiting(region, function(*args, **kwargs))
+
+    async def async_generator(*args: Any, **kwargs: Any) -> Any:
+        region, items = new_region(), function(*args, **kwargs)
+        with region:
+            step = items.asend(None)
+            while True:
+                try:
+                    handed_out = [await _Awaiting(region, step)]
+                except StopAsyncIteration:
+                    return
+                try:
+                    step = items.asend((yield handed_out.pop()))
+                except GeneratorExit:
+                    await _Awaiting(region, items.aclose())
+                    raise
+                except BaseException as error:
+                    step = items.athrow(error)
+
+    if inspect.isasyncgenfunction(function):
+        return async_generator
+    if inspect.iscoroutinefunction(function):
+        return coroutine
+    return generator if inspect.isgeneratorfunction(function) else plain
+
+
+def decorate(
+    function: _Function, name: str | None, device: Device, profiler: GPUMemoryProfiler | None
+) -> _Function:
+    if isinstance(function, staticmethod | classmethod):
+        return cast(_Function, type(function)(decorate(function.__func__, name, device, profiler)))
+    if not callable(function):
+        raise TypeError(f"profile_function decorates a function, not {function!r}")
+    name = name or function_name(function)
+    if not memory_profiler.REGIONS_ENABLED:
+        wrapper: Any = function if inspect.isfunction(function) else functools.partial(function)
+    else:
+        wrapper = _wrap(function, name, device, profiler)
+        # Functions that share a code object share torch.compile's limit of recompiles.
+        wrapper.__code__ = wrapper.__code__.replace()
+        is_module = isinstance(function, torch.nn.Module)
+        functools.update_wrapper(wrapper, function, updated=() if is_module else ("__dict__",))
+    wrapper._is_profiled, wrapper._profile_name = True, name
+    return cast(_Function, wrapper)
+
+
+@overload
+def profile_function(
+    func: _Function,
+    name: str | None = None,
+    device: Device = None,
+    profiler: GPUMemoryProfiler | None = None,
+) -> _Function: ...
+@overload
+def profile_function(
+    func: str | None = None,
+    name: str | None = None,
+    device: Device = None,
+    profiler: GPUMemoryProfiler | None = None,
+) -> Callable[[_Function], _Function]: ...
+def profile_function(
+    func: Any = None,
+    name: str | None = None,
+    device: Device = None,
+    profiler: GPUMemoryProfiler | None = None,
+) -> Any:
+    """Makes each call of a function, coroutine or generator a region. It works bare too."""
+    check_profiler(profiler)
+    if isinstance(func, str):
+        func, name = None, func
+    if name is not None and not isinstance(name, str):
+        raise TypeError(f"a region's name is a string, not {name!r}")
+    if func is None:
+        return lambda function: decorate(function, name, device, profiler)
+    return decorate(func, name, device, profiler)
+
+
+def start_monitoring(interval: float = 0.1, device: Device = None) -> None:
+    get_global_profiler(device).start_monitoring(interval)
+
+
+def stop_monitoring() -> None:
+    if _global:
+        _global.stop_monitoring()
+
+
+def clear_results() -> None:
+    if _global:
+        _global.clear_results()
+
+
+def get_summary() -> dict[str, Any]:
+    return _global.get_summary() if _global else {"message": "No global profiler instance"}
+
+
+def get_profile() -> Profile:
+    """All that ran inside the global profiler's regions."""
+    return get_global_profiler().profile
+
+
+def get_profile_results(limit: int | None = None) -> list[ProfileResult]:
+    """The newest `limit` results, oldest first."""
+    if limit is not None and (not isinstance(limit, int) or limit < 0):
+        raise ValueError(f"limit is None or a whole number of at least 0, not {limit!r}")
+    count = _core.MAX_RESULTS if limit is None else min(limit, _core.MAX_RESULTS)
+    return _global._newest_results(count) if _global else []
+
+
+@atexit.register
+@harmless
+def _report_if_unread() -> None:
+    own_process = os.getpid() == _process and torch.utils.data.get_worker_info() is None
+    if own_process and _global and not _global._was_read and _global._read_summaries():
+        print(_global.profile, file=sys.stderr)

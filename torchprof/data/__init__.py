@@ -1,0 +1,1 @@
+"""Snapshots and rows, and the files that hold them."""

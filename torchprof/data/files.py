@@ -1,0 +1,34 @@
+"""Writing a file so that its name never stands for half of one."""
+
+import contextlib
+import os
+import secrets
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO, TypeAlias
+
+PathLike: TypeAlias = str | os.PathLike[str]
+
+
+class ProfileFileError(ValueError):
+    """A file cannot be read as a profile. The message names the file and the cause."""
+
+    __module__ = "torchprof"
+
+
+@contextlib.contextmanager
+def replacing(path: PathLike) -> Iterator[BinaryIO]:
+    """Makes the folders, and puts the file in place only once all of it is written."""
+    target = Path(path).resolve()
+    if target.exists() and not target.is_file():  # a pipe or a device must not be replaced
+        with target.open("wb") as file:
+            yield file
+        return
+    target.parent.mkdir(parents=True, exist_ok=True)
+    draft = target.with_name(f".torchprof-{secrets.token_hex(8)}.part")
+    try:
+        with draft.open("xb") as file:
+            yield file
+        draft.replace(target)
+    finally:
+        draft.unlink(missing_ok=True)

@@ -1,0 +1,250 @@
+"""A snapshot: all that a recording measured, and nothing concluded from it."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Literal, TypeAlias
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from torchprof import _core
+from torchprof.data import table as tables
+from torchprof.data.table import CPU, Kind, Table
+from torchprof.data.timeline import Piece, keep_recent
+
+STEP = tables.integer_fields(("index", "start", "end", "gpu_ns", "cpu_bytes", "gpu_bytes"))
+CURVE_POINT = tables.integer_fields(("time", "highest", "last", "reserved"))
+
+TimelineMode: TypeAlias = Literal["off", "recent", "full"]
+
+
+class Detail(msgspec.Struct, frozen=True):
+    """What a recording asks for, or what it got."""
+
+    ops: bool = False
+    shapes: bool = False
+    flops: bool = False
+    stacks: bool = False
+    memory: bool = False
+    gpu: bool = False  # in a snapshot: no GPU work went unseen
+    timeline: TimelineMode = "off"
+
+
+class Gpu(msgspec.Struct, frozen=True):
+    index: int
+    name: str
+    total_bytes: int = 0
+    major: int = 0
+    minor: int = 0
+    multiprocessors: int = 0
+    memory_clock_khz: int = 0
+    bus_width_bits: int = 0
+
+
+class Run(msgspec.Struct, frozen=True):
+    name: str = ""
+    command: tuple[str, ...] = ()
+    host: str = ""
+    pid: int = 0
+    rank: int | None = None
+    world_size: int | None = None
+    unix_offset_ns: int = 0  # added to any time of the snapshot
+    versions: dict[str, str] = {}
+    cpu_threads: int = 0
+    gpus: tuple[Gpu, ...] = ()
+    tf32_matmul: bool = False
+    tf32_cudnn: bool = False
+    warmed_up: bool = False  # before the recording began
+    detail: Detail = Detail()
+
+
+class Place(msgspec.Struct, frozen=True):
+    module: str | None = None
+    op: str | None = None
+    phase: str = "other"
+
+
+class MemoryUse(msgspec.Struct, frozen=True):
+    start_bytes: int
+    peak_bytes: int
+    reserved_bytes: int  # the most there was
+    peak_time: int
+    peak_place: Place
+
+
+@dataclass(frozen=True)
+class Part:
+    """The sums over a run of whole steps; the last part also has what came after them."""
+
+    steps: int
+    wall_ns: int
+    table: Table
+    memory: dict[int, MemoryUse] = field(default_factory=dict)  # by device
+    spans: dict[int, tuple[int, int]] = field(default_factory=dict)  # of GPU work, by device
+    other_spans_ns: int = 0  # of later stretches of recording
+
+    @property
+    def gpu_span_ns(self) -> int:
+        return self.other_spans_ns + sum(end - start for start, end in self.spans.values())
+
+
+@dataclass(frozen=True)
+class Shortage:
+    """A failed allocation. The table's bytes at the peak are those held at that moment."""
+
+    time: int
+    device: int
+    request_bytes: int
+    allocated_bytes: int
+    reserved_bytes: int
+    place: Place
+    table: Table
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    run: Run
+    strings: Sequence[str]
+    parts: tuple[Part, ...]
+    steps: NDArray[np.void] = field(default_factory=lambda: np.empty(0, STEP))  # the newest
+    unrecorded_steps: int = 0
+    warmup_steps: int = 0  # left out of this snapshot
+    curves: dict[int, NDArray[np.void]] = field(default_factory=dict)
+    tallies: dict[str, int] = field(default_factory=dict)
+    notes: tuple[str, ...] = ()
+    shortage: Shortage | None = None
+    timeline: tuple[Piece, ...] = ()
+
+    @cached_property
+    def total(self) -> Part:
+        return join(self.parts)
+
+    @cached_property
+    def main_device(self) -> int:
+        """The one whose bytes are reported: the fullest GPU, else the CPU."""
+        peaks = {device: use.peak_bytes for device, use in self.total.memory.items() if device}
+        return max(peaks, key=peaks.__getitem__) if any(peaks.values()) else CPU
+
+
+def join(parts: Sequence[Part]) -> Part:
+    """Adds parts in order of time. A device keeps the owners of its highest peak alone."""
+    if len(parts) == 1:
+        return parts[0]
+    memory: dict[int, MemoryUse] = {}
+    spans: dict[int, tuple[int, int]] = {}
+    pieces = [part.table.copy() for part in parts]
+    for device in {device for part in parts for device in part.memory}:
+        uses = [part.memory[device] for part in parts if device in part.memory]
+        highest = max(uses, key=lambda use: use.peak_bytes)
+        memory[device] = msgspec.structs.replace(
+            highest,
+            start_bytes=uses[0].start_bytes,
+            reserved_bytes=max(use.reserved_bytes for use in uses),
+        )
+        winner = next(part for part in parts if part.memory.get(device) is highest)
+        for part, table in zip(parts, pieces, strict=True):
+            if part is not winner:
+                table["bytes_at_peak"][
+                    (table["kind"] == Kind.MEMORY) & (table["tag"] == device)
+                ] = 0
+    for part in parts:
+        for device, (start, end) in part.spans.items():
+            known = spans.get(device, (start, end))
+            spans[device] = min(known[0], start), max(known[1], end)
+    return Part(
+        steps=sum(part.steps for part in parts),
+        wall_ns=sum(part.wall_ns for part in parts),
+        table=tables.merge(pieces),
+        memory=memory,
+        spans=spans,
+        other_spans_ns=sum(part.other_spans_ns for part in parts),
+    )
+
+
+def _thinned(points: NDArray[np.void]) -> NDArray[np.void]:
+    while len(points) > _core.CURVE_POINTS:
+        pairs = np.arange(0, len(points), 2)
+        merged = points[np.minimum(pairs + 1, len(points) - 1)]
+        for column in ("highest", "reserved"):
+            merged[column] = np.maximum.reduceat(points[column], pairs)
+        points = merged
+    return points
+
+
+def add(earlier: Snapshot, later: Snapshot) -> Snapshot:
+    """Adds a later stretch of recording of the same process, such as a schedule's next cycle."""
+    ids = {text: index for index, text in enumerate(earlier.strings)}
+    strings = [
+        *earlier.strings,
+        *(text for text in dict.fromkeys(later.strings) if text not in ids),
+    ]
+    ids = {text: index for index, text in enumerate(strings)}
+    new_ids = np.array([ids[text] for text in later.strings], np.int64)
+    part = later.total
+    part = replace(
+        part, table=tables.renamed(part.table, new_ids), spans={}, other_spans_ns=part.gpu_span_ns
+    )
+    shortage = later.shortage and replace(
+        later.shortage, table=tables.renamed(later.shortage.table, new_ids)
+    )
+    pieces = earlier.timeline + tuple(piece.renamed(new_ids) for piece in later.timeline)
+    no_points = np.empty(0, CURVE_POINT)
+    return Snapshot(
+        run=msgspec.structs.replace(
+            later.run, unix_offset_ns=earlier.run.unix_offset_ns, warmed_up=earlier.run.warmed_up
+        ),
+        strings=strings,
+        parts=(*earlier.parts[:-1], join([earlier.parts[-1], part])),
+        steps=np.concatenate([earlier.steps, later.steps])[-_core.MAX_STEPS :],
+        unrecorded_steps=earlier.unrecorded_steps + later.unrecorded_steps,
+        curves={
+            device: _thinned(
+                np.concatenate([one.curves.get(device, no_points) for one in (earlier, later)])
+            )
+            for device in {*earlier.curves, *later.curves}
+        },
+        tallies=dict(Counter(earlier.tallies) + Counter(later.tallies)),
+        notes=tuple(dict.fromkeys(earlier.notes + later.notes)),
+        shortage=shortage or earlier.shortage,
+        timeline=pieces if later.run.detail.timeline == "full" else keep_recent(pieces),
+    )
+
+
+def empty(run: Run) -> Snapshot:
+    process = np.zeros(1, tables.ROW)
+    process["parent"] = -1
+    process["tag"] = -1 if run.rank is None else run.rank
+    return Snapshot(run, ("",), (Part(0, 0, process),))
+
+
+def fold(table: Table, detail: Detail) -> Table:
+    """Takes out what the engine recorded only because another recording asked for it."""
+    table = table.copy()
+    blank: list[str] = []
+    if not detail.shapes:
+        blank += ["shapes"] if detail.flops else ["shapes", "dtype"]
+    if not detail.stacks:
+        blank += ["stack", "line"]
+    if not detail.memory:
+        blank += ["bytes_allocated", "bytes_at_peak"]
+    for column in blank:
+        table[column] = 0
+    if not detail.flops:
+        for column in ("flops_low", "flops_high", "moved_low", "moved_high", "formula_calls"):
+            table[column][table["kind"] == Kind.OP] = 0
+    dropped = np.zeros(len(table), bool) if detail.memory else table["kind"] == Kind.MEMORY
+    if not detail.gpu:
+        on_gpu = np.isin(table["kind"], tables.GPU_KINDS)
+        dropped |= on_gpu
+        for column in _core.COLUMNS[_core.COLUMNS.index("calls") :]:
+            table[column][on_gpu] = 0
+    if not detail.ops:
+        dropped |= table["kind"] == Kind.OP
+    # A nameless phase row joins its parent.
+    table["kind"][dropped] = Kind.PHASE
+    for column in ("name", "tag", "shapes", "dtype", "calls"):
+        table[column][dropped] = 0
+    return tables.merge([table])

@@ -1,0 +1,91 @@
+"""The table of nodes: a tree as NumPy rows, whose walking is left to C."""
+
+from collections.abc import Iterable, Sequence
+from enum import IntEnum
+from typing import TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from torchprof import _core
+
+Table: TypeAlias = NDArray[np.void]
+Groups: TypeAlias = NDArray[np.void]
+Integers: TypeAlias = NDArray[np.int64]
+
+
+def integer_fields(names: Iterable[str]) -> np.dtype[np.void]:
+    return np.dtype([(name, np.int64) for name in names])
+
+
+ROW = integer_fields(_core.COLUMNS)
+STRING_COLUMNS = ("name", "shapes", "dtype", "stack", "line")
+_FIGURES = integer_fields(_core.FIGURES)
+GROUP = np.dtype(
+    [
+        ("keys", integer_fields(_core.KEYS)),
+        ("calls", np.int64),
+        ("self", _FIGURES),
+        ("total", _FIGURES),
+    ]
+)
+
+
+class Kind(IntEnum):
+    PROCESS = 0
+    THREAD = 1
+    PHASE = 2
+    REGION = 3
+    MODULE = 4
+    OP = 5
+    MARKER = 6
+    KERNEL = 7
+    COPY = 8
+    MEMSET = 9
+    MEMORY = 10
+    LAUNCH = 11
+
+
+GPU_KINDS = (Kind.KERNEL, Kind.COPY, Kind.MEMSET)
+PHASES = ("other", "data", "forward", "backward", "recompute", "optimizer", "compile")
+CPU = 0
+ANY_DEVICE = -1
+OTHER = "(other)"  # the name of whatever a cap left out
+
+
+def device_name(device: int) -> str:
+    return "cpu" if device == CPU else f"cuda:{device - 1}"
+
+
+def from_bytes(rows: bytes) -> Table:
+    return np.frombuffer(rows, ROW)
+
+
+def whole(low: int, high: int) -> int:
+    """Joins the two sums that FLOPs and bytes moved are kept in."""
+    return (high << _core.LOW_BITS) + low
+
+
+def merge(tables: Sequence[Table]) -> Table:
+    """Adds tables that share their strings. Raises ValueError if one is no tree."""
+    stacked = np.concatenate(tables)
+    offsets = np.repeat(np.cumsum([0, *map(len, tables[:-1])]), list(map(len, tables)))
+    stacked["parent"] += np.where(stacked["parent"] < 0, 0, offsets)
+    return from_bytes(_core.merge_rows(stacked))
+
+
+def within(table: Table, owner: int) -> Table:
+    return from_bytes(_core.rows_within(table, owner))
+
+
+def renamed(table: Table, new_ids: Integers) -> Table:
+    table = table.copy()
+    for column in STRING_COLUMNS:
+        table[column] = new_ids[table[column]]
+    return table
+
+
+def group(table: Table, keys: Iterable[str], memory_device: int) -> Groups:
+    """The groups come in the order of their first rows, whatever the figures."""
+    mask = sum(1 << _core.KEYS.index(key) for key in set(keys))
+    return np.frombuffer(_core.group_rows(table, mask, memory_device), GROUP)

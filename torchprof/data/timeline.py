@@ -1,0 +1,142 @@
+"""Single events: the newest in memory, or all of them in a temporary file."""
+
+import os
+import tempfile
+import weakref
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from typing import TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from torchprof import _core
+from torchprof.data.table import GPU_KINDS, Integers, Kind
+
+Events: TypeAlias = NDArray[np.void]
+
+EVENT = np.dtype(
+    [
+        ("start", "<i8"),
+        ("end", "<i8"),
+        ("value", "<i8"),
+        ("name", "<u4"),
+        ("track", "<u4"),
+        ("link", "<u4"),
+        ("kind", "u1"),
+        ("phase", "u1"),
+        ("device", "u1"),
+        ("flags", "u1"),
+    ]
+)
+BLOCK_EVENTS = 1 << 15
+
+
+def is_call(events: Events) -> NDArray[np.bool_]:
+    """A call's value and link are strings: its shapes and its source line."""
+    return events["kind"] < Kind.KERNEL
+
+
+def is_gpu_work(events: Events) -> NDArray[np.bool_]:
+    return np.isin(events["kind"], GPU_KINDS)
+
+
+class Spill:
+    """A file of events that has no name, and goes with its last user."""
+
+    def __init__(self) -> None:
+        self.descriptor, path = tempfile.mkstemp(prefix="torchprof-")
+        os.unlink(path)  # noqa: PTH108
+        weakref.finalize(self, os.close, self.descriptor).atexit = False
+
+    def read(self, first: int, count: int) -> Events:
+        size = EVENT.itemsize
+        return np.frombuffer(os.pread(self.descriptor, count * size, first * size), EVENT)
+
+    def append(self, events: Events) -> None:
+        with open(self.descriptor, "ab", closefd=False) as file:
+            file.write(events.tobytes())
+
+
+@dataclass(frozen=True)
+class Piece:
+    """The events of one stretch of recording. It may hold others too, which reading leaves out."""
+
+    start: int
+    end: int
+    complete_from: int  # later than the start if older events were forgotten
+    events: Events = field(default_factory=lambda: np.empty(0, EVENT))
+    spill: Spill | None = None
+    spilled: range = range(0)
+    new_ids: Integers | None = None  # for its strings
+
+    def _stored(self) -> Iterator[Events]:
+        if self.spill:
+            for first in self.spilled[::BLOCK_EVENTS]:
+                yield self.spill.read(first, min(BLOCK_EVENTS, self.spilled.stop - first))
+        for first in range(0, len(self.events), BLOCK_EVENTS):
+            yield self.events[first : first + BLOCK_EVENTS]
+
+    def _launched(self, start: int, end: int) -> range:
+        """The links of the launches in a window. They rise with time."""
+        lowest, highest = 1 << 32, -1
+        for block in self._stored():
+            inside = (block["start"] >= start) & (block["start"] < end)
+            links = block["link"][inside & (block["kind"] == Kind.LAUNCH)]
+            if len(links):
+                lowest, highest = min(lowest, int(links.min())), max(highest, int(links.max()))
+        return range(lowest, highest + 1)
+
+    def blocks(self, start: int | None = None, end: int | None = None) -> Iterator[Events]:
+        """Calls are cut to the window. GPU work goes with its launch, whenever it ran."""
+        start = max(self.complete_from, self.start if start is None else start)
+        end = self.end if end is None else min(end, self.end)
+        launched = self._launched(start, end) if start < end else None
+        for block in self._stored() if launched is not None else ():
+            assert launched is not None
+            link = block["link"].astype(np.int64)
+            first = np.where(block["kind"] == Kind.LAUNCH, block["start"], block["end"])
+            on_gpu = is_gpu_work(block)
+            kept = np.where(
+                on_gpu,
+                (link >= launched.start) & (link < launched.stop),
+                (first >= start) & (block["start"] < end),
+            )
+            block, on_host = block[kept], ~on_gpu[kept]
+            block["start"][on_host] = np.maximum(block["start"][on_host], start)
+            block["end"][on_host] = np.minimum(block["end"][on_host], end)
+            if len(block):
+                yield self._renamed(block)
+
+    def _renamed(self, block: Events) -> Events:
+        if self.new_ids is not None:
+            calls = is_call(block)
+            block["name"] = self.new_ids[block["name"]]
+            for column in ("value", "link"):
+                block[column][calls] = self.new_ids[block[column][calls]]
+        return block
+
+    def renamed(self, new_ids: Integers) -> "Piece":
+        return replace(self, new_ids=new_ids if self.new_ids is None else new_ids[self.new_ids])
+
+
+def keep_recent(pieces: tuple[Piece, ...]) -> tuple[Piece, ...]:
+    """Drops the oldest pieces past the number of events that one recording would keep."""
+    kept, events = 1, len(pieces[-1].events) if pieces else 0
+    while kept < len(pieces):
+        events += len(pieces[-kept - 1].events) + 64  # empty pieces must not pile up either
+        if events > _core.RECENT_EVENTS:
+            break
+        kept += 1
+    return pieces[-kept:]
+
+
+def spilled(piece: Piece, spill: Spill) -> Piece:
+    """Moves a piece's events to the end of a file, so that many pieces need one file."""
+    first = last = os.fstat(spill.descriptor).st_size // EVENT.itemsize
+    for block in piece.blocks():
+        spill.append(block)
+        last += len(block)
+    return Piece(
+        piece.start, piece.end, piece.complete_from, spill=spill, spilled=range(first, last)
+    )

@@ -1,0 +1,267 @@
+"""The .tprof file, which docs/file-format.md describes."""
+
+import zipfile
+import zlib
+from collections.abc import Iterator
+from typing import Annotated, TypeAlias
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from torchprof import _core
+from torchprof.data import table as tables
+from torchprof.data import timeline
+from torchprof.data.files import PathLike, ProfileFileError, replacing
+from torchprof.data.snapshot import (
+    CURVE_POINT,
+    STEP,
+    MemoryUse,
+    Part,
+    Place,
+    Run,
+    Shortage,
+    Snapshot,
+)
+from torchprof.data.table import Table
+from torchprof.data.timeline import BLOCK_EVENTS, EVENT, Events, Piece
+
+VERSION = 1
+DOCUMENT = "profile.json"
+MAX_DOCUMENT_BYTES = 256 << 20
+MAX_EVENTS = 1 << 30
+
+Columns: TypeAlias = dict[str, list[int]]
+Count: TypeAlias = Annotated[int, msgspec.Meta(ge=0)]
+Device: TypeAlias = Annotated[int, msgspec.Meta(ge=0, le=255)]
+
+
+class _Header(msgspec.Struct):
+    format: str
+    version: int
+
+
+class _Part(msgspec.Struct):
+    steps: Count
+    wall_ns: Count
+    nodes: Columns
+    memory: dict[Device, MemoryUse]
+    spans: dict[Device, tuple[int, int]]
+    other_spans_ns: Count
+
+
+class _Shortage(msgspec.Struct):
+    time: int
+    device: Device
+    request_bytes: int
+    allocated_bytes: int
+    reserved_bytes: int
+    place: Place
+    nodes: Columns
+
+
+class _Piece(msgspec.Struct):
+    start: int
+    end: int
+    complete_from: int
+    blocks: list[Annotated[int, msgspec.Meta(ge=0, le=BLOCK_EVENTS)]]  # their numbers of events
+
+
+class _Document(_Header):
+    run: Run
+    strings: Annotated[list[str], msgspec.Meta(min_length=1)]
+    parts: Annotated[list[_Part], msgspec.Meta(min_length=1)]
+    steps: Columns
+    unrecorded_steps: Count
+    warmup_steps: Count
+    curves: dict[Device, Columns]
+    tallies: dict[str, int]
+    notes: tuple[str, ...]
+    shortage: _Shortage | None
+    timeline: list[_Piece]
+
+
+def _block_name(piece: int, block: int) -> str:
+    return f"timeline/{piece}/{block}.bin"
+
+
+def _to_columns(rows: NDArray[np.void]) -> Columns:
+    return {name: rows[name].tolist() for name in rows.dtype.names or ()}
+
+
+def _write_piece(archive: zipfile.ZipFile, index: int, piece: Piece) -> _Piece:
+    saved = _Piece(piece.start, piece.end, piece.complete_from, [])
+    for block in piece.blocks():
+        columns = b"".join(block[name].tobytes() for name in EVENT.names or ())
+        archive.writestr(_block_name(index, len(saved.blocks)), columns)
+        saved.blocks.append(len(block))
+    return saved
+
+
+def _to_document(snapshot: Snapshot, pieces: list[_Piece]) -> _Document:
+    shortage = snapshot.shortage
+    return _Document(
+        format="torchprof",
+        version=VERSION,
+        run=snapshot.run,
+        strings=list(snapshot.strings),
+        parts=[
+            _Part(p.steps, p.wall_ns, _to_columns(p.table), p.memory, p.spans, p.other_spans_ns)
+            for p in snapshot.parts
+        ],
+        steps=_to_columns(snapshot.steps),
+        unrecorded_steps=snapshot.unrecorded_steps,
+        warmup_steps=snapshot.warmup_steps,
+        curves={device: _to_columns(points) for device, points in snapshot.curves.items()},
+        tallies=snapshot.tallies,
+        notes=snapshot.notes,
+        shortage=shortage
+        and _Shortage(
+            shortage.time,
+            shortage.device,
+            shortage.request_bytes,
+            shortage.allocated_bytes,
+            shortage.reserved_bytes,
+            shortage.place,
+            _to_columns(shortage.table),
+        ),
+        timeline=pieces,
+    )
+
+
+def write(snapshot: Snapshot, path: PathLike) -> None:
+    with (
+        replacing(path) as file,
+        zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive,
+    ):
+        pieces = [_write_piece(archive, *numbered) for numbered in enumerate(snapshot.timeline)]
+        archive.writestr(DOCUMENT, msgspec.json.encode(_to_document(snapshot, pieces)))
+
+
+def _from_columns(columns: Columns, fields: np.dtype[np.void]) -> NDArray[np.void]:
+    rows = np.zeros(max(map(len, columns.values()), default=0), fields)
+    for name in fields.names or ():
+        if len(columns.get(name, ())) != len(rows):
+            raise ValueError(f"its column {name!r} is missing or too short")
+        rows[name] = columns.get(name, ())
+    return rows
+
+
+def _check_strings(ids: NDArray[np.int64], strings: int) -> None:
+    if len(ids) and not 0 <= ids.min() <= ids.max() < strings:
+        raise ValueError("it refers to a string that it does not hold")
+
+
+def _read_table(columns: Columns, strings: int) -> Table:
+    table = _from_columns(columns, tables.ROW)
+    for name in tables.STRING_COLUMNS:
+        _check_strings(table[name], strings)
+    return tables.merge([table])
+
+
+def _read_member(archive: zipfile.ZipFile, name: str, limit: int) -> bytes:
+    if name not in archive.NameToInfo:
+        raise ValueError(f"it is a zip file without {name}")
+    size = archive.getinfo(name).file_size
+    if size > limit:
+        raise ValueError(f"{name} unpacks to {size:,} bytes, over the limit of {limit:,}")
+    with archive.open(name) as member:
+        return member.read(size)
+
+
+def _read_blocks(
+    archive: zipfile.ZipFile, index: int, saved: _Piece, strings: int
+) -> Iterator[Events]:
+    for number, count in enumerate(saved.blocks):
+        columns = _read_member(archive, _block_name(index, number), count * EVENT.itemsize)
+        block, offset = np.empty(count, EVENT), 0
+        for name in EVENT.names or ():
+            block[name] = np.frombuffer(columns, EVENT[name], count, offset)
+            offset += count * EVENT[name].itemsize
+        calls = block[timeline.is_call(block)]
+        for ids in (block["name"], calls["value"], calls["link"]):
+            _check_strings(ids, strings)
+        yield block
+
+
+def _read_timeline(archive: zipfile.ZipFile, document: _Document) -> Iterator[Piece]:
+    events = sum(sum(saved.blocks) for saved in document.timeline)
+    if events > MAX_EVENTS:
+        raise ValueError(f"its timeline has {events:,} events, over the limit of {MAX_EVENTS:,}")
+    spill = timeline.Spill() if events > 2 * _core.RECENT_EVENTS else None
+    spilled = 0
+    for index, saved in enumerate(document.timeline):
+        window = saved.start, saved.end, saved.complete_from
+        blocks = _read_blocks(archive, index, saved, len(document.strings))
+        if spill is None:
+            yield Piece(*window, np.concatenate([np.empty(0, EVENT), *blocks]))
+            continue
+        for block in blocks:
+            spill.append(block)
+        first, spilled = spilled, spilled + sum(saved.blocks)
+        yield Piece(*window, spill=spill, spilled=range(first, spilled))
+
+
+def _read_document(archive: zipfile.ZipFile) -> _Document:
+    text = _read_member(archive, DOCUMENT, MAX_DOCUMENT_BYTES)
+    header = msgspec.json.decode(text, type=_Header)
+    if header.format != "torchprof":
+        raise ValueError(f"its format is {header.format!r}, not 'torchprof'")
+    if header.version > VERSION:
+        raise ValueError(
+            f"it has format version {header.version}, and this torchprof reads up to {VERSION}: "
+            "upgrade torchprof"
+        )
+    return msgspec.json.decode(text, type=_Document)
+
+
+def _read_snapshot(archive: zipfile.ZipFile) -> Snapshot:
+    document = _read_document(archive)
+    strings, shortage = len(document.strings), document.shortage
+    return Snapshot(
+        run=document.run,
+        strings=document.strings,
+        parts=tuple(
+            Part(
+                p.steps,
+                p.wall_ns,
+                _read_table(p.nodes, strings),
+                p.memory,
+                p.spans,
+                p.other_spans_ns,
+            )
+            for p in document.parts
+        ),
+        steps=_from_columns(document.steps, STEP),
+        unrecorded_steps=document.unrecorded_steps,
+        warmup_steps=document.warmup_steps,
+        curves={
+            device: _from_columns(points, CURVE_POINT) for device, points in document.curves.items()
+        },
+        tallies=document.tallies,
+        notes=document.notes,
+        shortage=shortage
+        and Shortage(
+            shortage.time,
+            shortage.device,
+            shortage.request_bytes,
+            shortage.allocated_bytes,
+            shortage.reserved_bytes,
+            shortage.place,
+            _read_table(shortage.nodes, strings),
+        ),
+        timeline=tuple(_read_timeline(archive, document)),
+    )
+
+
+def read(path: PathLike) -> Snapshot:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return _read_snapshot(archive)
+    except OSError as error:
+        cause = error.strerror or str(error)
+    except (zipfile.BadZipFile, zlib.error, EOFError):
+        cause = "it is empty, cut short, damaged, or not a .tprof file"
+    except (ValueError, OverflowError, RuntimeError) as error:  # zipfile's and msgspec's too
+        cause = str(error)
+    raise ProfileFileError(f"cannot read {path}: {cause}")

@@ -1,0 +1,1 @@
+"""Drives the extension and hooks it into torch. Hands back snapshots."""

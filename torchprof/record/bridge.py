@@ -1,0 +1,147 @@
+"""Builds the C++ bridge against the installed torch on first use, and caches it."""
+
+import contextlib
+import fcntl
+import functools
+import hashlib
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+
+from torchprof import _core
+from torchprof.data.files import replacing
+from torchprof.record.headers import find_cuda_headers
+
+SOURCES = Path(_core.__file__).with_name("_sources")
+CUDA_HEADERS = ("cuda.h", "cuda_runtime_api.h", "crt/host_defines.h")
+BUILD_TIMEOUT_S = 600
+DIGEST_BYTES = hashlib.sha256().digest_size
+
+
+class _BuildError(Exception):
+    pass
+
+
+def cache_folder() -> Path:
+    if folder := os.environ.get("TORCHPROF_CACHE"):
+        return Path(folder)
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "torchprof")  # noqa: PTH111
+
+
+def _compiler() -> list[str]:
+    chosen = shlex.split(os.environ.get("CXX", ""))
+    for command in [chosen] if chosen else (["g++"], ["c++"], ["clang++"]):
+        if shutil.which(command[0]):
+            return command
+    missing = f"the C++ compiler {chosen[0]} (from CXX)" if chosen else "a C++ compiler"
+    raise _BuildError(f"{missing} was not found; install g++ 10 or newer, or name one in CXX")
+
+
+def _flags(with_cuda: bool) -> list[str]:
+    root = Path(torch.__file__).parent
+    includes = [root / "include", Path(sys.prefix, "include")]  # conda uses the second
+    libraries = ["c10", "torch_cpu"]
+    if with_cuda:
+        try:
+            includes += find_cuda_headers(CUDA_HEADERS)
+        except FileNotFoundError as error:
+            raise _BuildError(f"{error}; pip install nvidia-cuda-crt") from None
+        libraries = ["c10", "c10_cuda"]
+    return [
+        *("-std=c++20", "-O2", "-shared", "-fPIC", "-fno-plt", "-fvisibility=hidden"),
+        # RecordFunction's layout depends on both of these.
+        *("-DNDEBUG", f"-D_GLIBCXX_USE_CXX11_ABI={int(torch._C._GLIBCXX_USE_CXX11_ABI)}"),
+        f"-I{SOURCES}",
+        *(f"-isystem{folder}" for folder in includes if folder != Path("/usr/include")),
+        *(f"-L{folder}" for folder in (root / "lib", Path(sys.prefix, "lib"))),
+        *(f"-l{library}" for library in libraries),
+    ]
+
+
+def _file_name(unit: str) -> str:
+    """A bridge built for another torch would load, and then crash."""
+    identity = (torch.__version__, torch.version.git_version, torch.__file__, os.uname().machine)
+    digest = hashlib.sha256(repr((identity, torch._C._GLIBCXX_USE_CXX11_ABI)).encode())
+    for source in [Path(__file__), *sorted(SOURCES.glob("*/*"))]:
+        digest.update(source.read_bytes())
+    return f"{unit}-{digest.hexdigest()[:20]}.so"
+
+
+def _is_sound(path: Path) -> bool:
+    """Loading a damaged library can crash, so each ends in its own digest."""
+    try:
+        content = path.read_bytes()
+    except OSError:
+        return False
+    return hashlib.sha256(content[:-DIGEST_BYTES]).digest() == content[-DIGEST_BYTES:]
+
+
+def _compile(unit: str) -> bytes:
+    command = [*_compiler(), str(SOURCES / f"bridge/{unit}.cpp"), *_flags(unit == "cuda_bridge")]
+    print(f"torchprof: compiling {unit}.cpp for torch {torch.__version__}, once", file=sys.stderr)
+    with tempfile.TemporaryDirectory(prefix="torchprof-") as folder:
+        output = Path(folder, "bridge.so")
+        try:
+            result = subprocess.run(
+                [*command, "-o", str(output)],
+                capture_output=True,
+                text=True,
+                errors="replace",
+                timeout=BUILD_TIMEOUT_S,
+            )
+            if result.returncode == 0:
+                return output.read_bytes()
+        except (OSError, subprocess.TimeoutExpired) as error:
+            raise _BuildError(f"{command[0]} did not compile it: {error}") from None
+    errors = [line for line in result.stderr.splitlines() if "error" in line]
+    cause = errors[0] if errors else f"exit status {result.returncode}"
+    raise _BuildError(f"the compiler {command[0]} failed: {cause[:300]}")
+
+
+def _load_from(folder: Path, unit: str, load: Callable[[Path], None]) -> None:
+    path = folder / _file_name(unit)
+    if not _is_sound(path):
+        folder.mkdir(parents=True, exist_ok=True)
+        with path.with_suffix(".lock").open("w") as lock:
+            # The lock only spares other ranks the work, and ends with a killed process.
+            with contextlib.suppress(OSError):
+                fcntl.flock(lock, fcntl.LOCK_EX)
+            if not _is_sound(path):
+                library = _compile(unit)
+                with replacing(path) as file:
+                    file.write(library + hashlib.sha256(library).digest())
+    load(path)
+
+
+def _load(unit: str, load: Callable[[Path], None]) -> str | None:
+    try:
+        try:
+            _load_from(cache_folder(), unit, load)
+        except OSError as error:
+            print(
+                f"torchprof: the cache is unusable ({error}); name another in TORCHPROF_CACHE",
+                file=sys.stderr,
+            )
+            with tempfile.TemporaryDirectory(prefix="torchprof-") as folder:
+                _load_from(Path(folder), unit, load)
+    except (_BuildError, OSError) as error:
+        return str(error)
+    return None
+
+
+@functools.cache
+def load_bridge() -> str | None:
+    """Returns why it is missing, or None."""
+    return _load("bridge", _core.load_bridge)
+
+
+@functools.cache
+def load_cuda_bridge() -> str | None:
+    return _load("cuda_bridge", _core.load_cuda_bridge)

@@ -1,0 +1,98 @@
+"""Shows torch.compile's own work as the phase compile, and hides the operators that it runs."""
+
+import importlib.abc
+import importlib.machinery
+import sys
+import threading
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from types import CodeType, ModuleType
+from typing import Any
+
+from torchprof import _core
+from torchprof.record.patches import harmless, patch, untraced
+
+COMPILER = "torch._dynamo.convert_frame"
+_LATE_WORK = {"LAZY_BACKWARD": "compile backward", "TRITON_AUTOTUNING": "autotune"}
+
+
+class _AfterImport(importlib.abc.MetaPathFinder):
+    """Importing dynamo takes a second, so it is hooked only if the program imports it."""
+
+    def __init__(self, callback: Callable[[ModuleType], None]) -> None:
+        self._callback = callback
+
+    def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
+        if name != COMPILER:
+            return None
+        spec: Any = importlib.machinery.PathFinder.find_spec(name, path)
+        if spec is not None:
+            execute = spec.loader.exec_module
+
+            def execute_then_call(module: ModuleType) -> None:
+                del spec.loader.exec_module
+                execute(module)
+                if self in sys.meta_path:
+                    self._callback(module)
+
+            spec.loader.exec_module = execute_then_call
+        return spec
+
+
+class _Hooks:
+    def __init__(self, undo: ExitStack) -> None:
+        self._undo = undo
+        self._late = threading.local()
+        self._callbacks = harmless(self._begin_late_work), harmless(self._end_late_work)
+        self._active = True
+
+    def install(self, compiler: ModuleType) -> None:
+        patch(self._undo, compiler, "_compile", self._wrap)
+        self._register()
+        self._undo.callback(self._unregister)
+
+    def _lists(self) -> Iterable[tuple[list[Any], Any]]:
+        handler = sys.modules["torch._dynamo.callback"].callback_handler
+        return zip((handler.start_callbacks, handler.end_callbacks), self._callbacks, strict=True)
+
+    def _register(self) -> None:
+        for callbacks, callback in self._lists():
+            if self._active and callback not in callbacks:
+                callbacks.append(callback)
+
+    def _unregister(self) -> None:
+        self._active = False
+        for callbacks, callback in self._lists():
+            with suppress(ValueError):
+                callbacks.remove(callback)
+
+    def _wrap(self, compile_frame: Callable[..., Any]) -> Callable[..., Any]:
+        def timed(code: CodeType, *args: Any, **kwargs: Any) -> Any:
+            self._register()  # torch._dynamo.reset() drops callbacks
+            again = getattr(kwargs.get("compile_id"), "frame_compile_id", 0)
+            where = f"{code.co_name} ({Path(code.co_filename).name}:{code.co_firstlineno})"
+            token = _core.begin_compile(f"{'recompile' if again else 'compile'} {where}")
+            try:
+                return compile_frame(code, *args, **kwargs)
+            finally:
+                _core.end_compile(token)
+
+        return untraced(timed)
+
+    def _begin_late_work(self, event: Any) -> None:
+        if name := _LATE_WORK.get(event.callback_trigger.name):
+            self._late.token = _core.begin_compile(f"{name} {event.compile_id}")
+
+    def _end_late_work(self, _: object) -> None:
+        _core.end_compile(vars(self._late).pop("token", 0))
+
+
+def hook(undo: ExitStack) -> None:
+    install = harmless(_Hooks(undo).install)
+    if COMPILER in sys.modules:
+        install(sys.modules[COMPILER])
+        return
+    finder = _AfterImport(install)
+    sys.meta_path.insert(0, finder)
+    undo.callback(lambda: finder in sys.meta_path and sys.meta_path.remove(finder))

@@ -1,0 +1,169 @@
+"""Names modules when they are first called, and tells the ledger which tensors are theirs."""
+
+import itertools
+import sys
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from torchprof import _core
+from torchprof.record.patches import harmless, patch
+
+PARAMETERS, GRADIENTS, OPTIMIZER_STATE = map(
+    _core.MEMORY_KINDS.index, ("parameters", "gradients", "optimizer state")
+)
+_WRAPPED_NAMES = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
+
+
+class Transparent(nn.Module):
+    """A wrapper of our own, which no path shows."""
+
+    module: nn.Module
+
+
+def _wrapped(module: nn.Module) -> nn.Module | None:
+    if isinstance(module, Transparent | nn.DataParallel | nn.parallel.DistributedDataParallel):
+        return module.module
+    return next((module._modules[name] for name in _WRAPPED_NAMES if name in module._modules), None)
+
+
+def _class_name(module: nn.Module) -> str:
+    while (inner := _wrapped(module)) is not None:
+        module = inner
+    if isinstance(module, torch.jit.ScriptModule):
+        return str(getattr(module, "original_name", type(module).__name__))
+    # fully_shard swaps the class for one that it makes up.
+    bases = type(module).__bases__
+    return (bases[-1] if bases[0].__name__ == "FSDPModule" else type(module)).__name__
+
+
+def _walk(
+    root: nn.Module, path: str, skip: Callable[[nn.Module], bool]
+) -> Iterator[tuple[nn.Module, str]]:
+    """In the order of named_modules(). A wrapper has the path of the module inside it."""
+    seen = set()
+    pending = [(root, path)]
+    while pending:
+        module, path = pending.pop()
+        if id(module) in seen or (module is not root and skip(module)):
+            continue
+        seen.add(id(module))
+        yield module, path
+        if (inner := _wrapped(module)) is not None:
+            pending.append((inner, path))
+        else:
+            children = [(child, f"{path}.{name}") for name, child in module._modules.items()]
+            pending += [(child, path) for child, path in reversed(children) if child is not None]
+
+
+def _named_already(module: nn.Module) -> bool:
+    """Lists are searched again: they are never running, so new members are found no other way."""
+    return _core.module_name(module) is not None and not isinstance(
+        module, nn.ModuleList | nn.ModuleDict
+    )
+
+
+def _identify(tensors: Iterable[Any], path: str, kind: int) -> None:
+    for tensor in tensors:
+        if isinstance(tensor, torch.Tensor):
+            local = vars(tensor).get("_local_tensor", tensor)  # a DTensor's shard
+            _core.identify_tensor(local._cdata, path, kind)
+
+
+def _identify_own_tensors(module: nn.Module, path: str) -> None:
+    parameters = [tensor for tensor in module._parameters.values() if tensor is not None]
+    _identify([*parameters, *module._buffers.values()], path, PARAMETERS)
+    _identify([tensor.grad for tensor in parameters if tensor.is_leaf], path, GRADIENTS)
+
+
+class Modules:
+    """The modules and optimizers that one run of the engine has met. It keeps none alive."""
+
+    def __init__(self) -> None:
+        self.with_memory = False
+        self.root_listeners: list[Callable[[nn.Module], None]] = []
+        self._roots: defaultdict[str, list[weakref.ref[nn.Module]]] = defaultdict(list)
+        self._optimizers: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
+
+    def hook(self, undo: ExitStack) -> None:
+        call_impl = nn.Module._call_impl
+        while hasattr(call_impl, "__wrapped__"):  # another tool's patch, which calls the real one
+            call_impl = call_impl.__wrapped__
+        _core.hook_modules(call_impl, harmless(self._introduce))
+        undo.callback(_core.unhook_modules)
+        patch(undo, torch.autograd, "_engine_run_backward", _core.as_backward)
+        undo.callback(register_optimizer_step_post_hook(harmless(self._after_step)).remove)
+
+    def roots(self) -> list[nn.Module]:
+        references = list(itertools.chain(*self._roots.values()))
+        return [root for reference in references if (root := reference()) is not None]
+
+    def _name_root(self, root: nn.Module) -> str:
+        name = _class_name(root)
+        taken = self._roots[name]
+        index = next((i for i, reference in enumerate(taken) if reference() is None), len(taken))
+        taken[index : index + 1] = [weakref.ref(root)]
+        for listener in self.root_listeners:
+            listener(root)
+        return f"{name}#{index + 1}" if index else name
+
+    def _introduce(self, module: nn.Module) -> None:
+        _core.name_module(module, None, False, False)  # so that a failure here happens once
+        if "compile_subgraph_reason" in vars(module):  # dynamo made it
+            return
+        # `model.generate()` never calls the model itself, but it is `self` in an outer frame.
+        owners = [owner for owner in _core.list_selves() if issubclass(type(owner), nn.Module)]
+        running: Any = (*owners, module)
+        for root in running:
+            tree = list(_walk(root, "", _named_already)) if "_modules" in vars(root) else []
+            if any(member is module for member, _ in tree):
+                prefix = _core.module_name(root) or self._name_root(root)
+                self._name_tree([(member, prefix + path) for member, path in tree])
+                return
+
+    def _name_tree(self, tree: list[tuple[nn.Module, str]]) -> None:
+        with_parameters: set[int] = set()
+        for module, _ in reversed(tree):
+            inner = [_wrapped(module), *module._modules.values()]
+            if any(p is not None for p in module._parameters.values()) or any(
+                id(child) in with_parameters for child in inner
+            ):
+                with_parameters.add(id(module))
+        with torch._C.DisableTorchFunction():
+            for module, path in tree:
+                if _core.module_name(module) is None:
+                    wraps = _wrapped(module) is not None
+                    _core.name_module(module, path, wraps, id(module) in with_parameters)
+                    if self.with_memory:
+                        _identify_own_tensors(module, path)
+
+    def _after_step(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
+        if optimizer not in self._optimizers:
+            self._optimizers.add(optimizer)
+            self.identify_tensors()
+        _core.optimizer_stepped(optimizer)
+
+    def identify_tensors(self) -> None:
+        """Again, for tensors that were made, moved or replaced since their module was named."""
+        if not self.with_memory or sys.is_finalizing():
+            return
+        paths = {}
+        with torch._C.DisableTorchFunction():
+            for root in self.roots():
+                for module, _ in _walk(root, "", lambda _: False):
+                    path = _core.module_name(module) or ""
+                    _identify_own_tensors(module, path)
+                    for parameter in module._parameters.values():
+                        paths.setdefault(id(parameter), path)
+            for optimizer in list(self._optimizers):
+                for parameter, state in list(getattr(optimizer, "state", {}).items()):
+                    if isinstance(state, dict):
+                        _identify(
+                            list(state.values()), paths.get(id(parameter), ""), OPTIMIZER_STATE
+                        )

@@ -1,0 +1,48 @@
+"""Describes the process that a recording is made in."""
+
+import os
+import platform
+import sys
+import time
+
+import torch
+
+from torchprof import _core
+from torchprof.data.snapshot import Detail, Gpu, Run
+from torchprof.version import __version__
+
+
+def _utf8(text: str) -> str:
+    return text.encode(errors="replace").decode()
+
+
+def rank_and_world_size() -> tuple[int, int] | tuple[None, None]:
+    """Without a collective. A launcher's variables serve before the process group exists."""
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        return torch.distributed.get_rank(), torch.distributed.get_world_size()
+    rank, world_size = (os.environ.get(name, "") for name in ("RANK", "WORLD_SIZE"))
+    if rank.isdecimal() and world_size.isdecimal():
+        return int(rank), int(world_size)
+    return None, None
+
+
+def describe_run(name: str, detail: Detail, gpus: tuple[Gpu, ...], warmed_up: bool) -> Run:
+    rank, world_size = rank_and_world_size()
+    versions = {"torchprof": __version__, "torch": torch.__version__, "cuda": torch.version.cuda}
+    versions["python"] = platform.python_version()
+    return Run(
+        name=_utf8(name),
+        command=tuple(map(_utf8, sys.argv[:1])),  # arguments can hold secrets
+        host=_utf8(platform.node()),
+        pid=os.getpid(),
+        rank=rank,
+        world_size=world_size,
+        unix_offset_ns=time.time_ns() - _core.now(),
+        versions={name: str(version) for name, version in versions.items() if version},
+        cpu_threads=torch.get_num_threads(),
+        gpus=gpus,
+        tf32_matmul=torch.backends.cuda.matmul.fp32_precision == "tf32",
+        tf32_cudnn=torch.backends.cudnn.conv.fp32_precision == "tf32",  # type: ignore[attr-defined]
+        warmed_up=warmed_up,
+        detail=detail,
+    )

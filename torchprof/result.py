@@ -1,0 +1,104 @@
+"""Profile: what a recording found. Each method is one call into the layers below."""
+
+import dataclasses
+import warnings
+from functools import cached_property
+from typing import Any
+
+from torchprof.analysis.averages import key_averages
+from torchprof.analysis.memory import OutOfMemory, out_of_memory
+from torchprof.analysis.quality import Quality, assess
+from torchprof.analysis.rows import Row, rows
+from torchprof.analysis.summary import Step, Summary, steps, summarize, without_warmup
+from torchprof.data import tprof
+from torchprof.data.files import PathLike
+from torchprof.data.snapshot import Snapshot
+from torchprof.views import chrome, stacks, terminal
+from torchprof.views.tables import KeyAverages
+
+
+class Profile:
+    """The result of a recording. It never changes, and needs neither torch nor a GPU.
+
+    Figures are totals over the recorded steps. `print(profile)` shows the report.
+    """
+
+    def __init__(self, snapshot: Snapshot) -> None:
+        self._snapshot = snapshot
+
+    def rows(self, *by: str, **where: object) -> list[Row]:
+        """Groups by the keys in `by` and keeps the groups that match `where`, costliest first.
+
+        The keys are region, module, op, shapes, kernel, phase, thread, line, device, rank and
+        memory_kind. A row's own figures add up to the totals under any grouping.
+        """
+        return rows(self._snapshot, *by, **where)
+
+    @cached_property
+    def summary(self) -> Summary:
+        return summarize(self._snapshot)
+
+    @cached_property
+    def steps(self) -> list[Step]:
+        """The newest 16,384 recorded steps."""
+        return steps(self._snapshot)
+
+    @cached_property
+    def quality(self) -> Quality:
+        return assess(self._snapshot)
+
+    @cached_property
+    def oom(self) -> OutOfMemory | None:
+        """The last allocation that failed, and who held the memory then."""
+        return out_of_memory(self._snapshot)
+
+    def without_warmup(self) -> "Profile":
+        """Without the first step and any slow or compiling ones after it, as reports have it."""
+        return Profile(without_warmup(self._snapshot))
+
+    def key_averages(self, group_by_input_shape: bool = False) -> KeyAverages:
+        return KeyAverages(key_averages(self._snapshot, group_by_input_shape))
+
+    def table(self, sort_by: str | None = None, row_limit: int = 100) -> str:
+        return self.key_averages().table(sort_by, row_limit)
+
+    def save(self, path: PathLike) -> None:
+        """Writes a .tprof file, which `load` reads."""
+        tprof.write(self._snapshot, path)
+
+    def export_chrome_trace(self, path: PathLike, steps: chrome.StepChoice = None) -> None:
+        """Writes a trace for Perfetto, gzipped if the name ends in .gz.
+
+        `steps` is one step's index, a range, or a pair (first, past the last).
+        """
+        if gap := chrome.write(self._snapshot, path, steps):
+            warnings.warn(f"torchprof: in {path}, {gap}", stacklevel=2)
+
+    def export_stacks(self, path: PathLike, metric: str = "self_cpu_time_total") -> None:
+        """Writes folded stacks for flame graph tools, weighted in microseconds.
+
+        It needs `with_stack=True`. The other metric is "self_device_time_total".
+        """
+        stacks.write(self._snapshot, path, metric)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The profile's figures, ready for JSON. Rows are by module, operator, kernel and phase."""
+        return {
+            "version": 1,
+            "summary": dataclasses.asdict(self.summary),
+            "quality": dataclasses.asdict(self.quality),
+            "steps": [dataclasses.asdict(step) for step in self.steps],
+            "rows": [vars(row).copy() for row in self.rows("module", "op", "kernel", "phase")],
+            "oom": self.oom and dataclasses.asdict(self.oom),
+        }
+
+    def __str__(self) -> str:
+        return terminal.render(self._snapshot)
+
+    def __repr__(self) -> str:
+        return f"<Profile {self._snapshot.run.name!r} of {self._snapshot.total.steps} steps>"
+
+
+def load(path: PathLike) -> Profile:
+    """Reads a .tprof file. Raises ProfileFileError, which names the cause, if it cannot."""
+    return Profile(tprof.read(path))

@@ -1,0 +1,1 @@
+"""Turns figures into text and files. Nothing here computes one."""

@@ -1,0 +1,158 @@
+"""The Chrome trace, which Perfetto and HolisticTraceAnalysis read. C writes the events."""
+
+import contextlib
+import gzip
+import json
+import os
+from collections.abc import Iterator
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from torchprof import _core
+from torchprof.data.files import PathLike, replacing
+from torchprof.data.snapshot import Snapshot
+from torchprof.data.table import Kind
+from torchprof.data.timeline import is_gpu_work
+
+StepChoice: TypeAlias = int | range | slice | tuple[int, int] | None
+
+STEPS_TRACK = 1 << 23  # above any thread's id
+# Ranks must agree on their origin without talking, so it is a round time, as in torch.profiler.
+ORIGIN_PERIOD_NS = 7_889_238 * 10**9
+
+
+def _chosen_steps(snapshot: Snapshot, choice: StepChoice) -> np.ndarray[Any, np.dtype[np.void]]:
+    steps = snapshot.steps
+    if choice is None:
+        return steps
+    if isinstance(choice, int):
+        choice = (choice, choice + 1)
+    if isinstance(choice, range | slice) and choice.step in (None, 1):
+        choice = (choice.start or 0, np.iinfo(np.int64).max if choice.stop is None else choice.stop)
+    if not isinstance(choice, tuple | list) or len(choice) != 2:
+        raise TypeError(
+            f"steps is an index, a range or a pair (first, past the last), not {choice!r}"
+        )
+    chosen = steps[(steps["index"] >= choice[0]) & (steps["index"] < choice[1])]
+    if not len(chosen):
+        known = f"steps {steps['index'][0]} to {steps['index'][-1]}" if len(steps) else "no steps"
+        raise ValueError(f"none of those steps was recorded: this profile has {known}")
+    return chosen
+
+
+def _is_whole(snapshot: Snapshot, steps: Any) -> Any:
+    whole = np.zeros(len(steps), bool)
+    for piece in snapshot.timeline:
+        whole |= (steps["start"] >= piece.complete_from) & (steps["end"] <= piece.end)
+    return whole
+
+
+def _label(name: str, process: int, thread: int, /, **args: object) -> dict[str, object]:
+    return {"ph": "M", "name": name, "pid": process, "tid": thread, "args": args}
+
+
+def _head(snapshot: Snapshot, base_ns: int, gap: str | None) -> bytes:
+    run = snapshot.run
+    head = {
+        "schemaVersion": 1,
+        # HolisticTraceAnalysis looks for the first `"rank": `, with that space.
+        "distributedInfo": {"rank": run.rank or 0, "world_size": run.world_size or 1},
+        "deviceProperties": [
+            {
+                "id": gpu.index,
+                "name": gpu.name,
+                "totalGlobalMem": gpu.total_bytes,
+                "computeMajor": gpu.major,
+                "computeMinor": gpu.minor,
+                "numSms": gpu.multiprocessors,
+            }
+            for gpu in run.gpus
+        ],
+        "displayTimeUnit": "ms",
+        "baseTimeNanoseconds": base_ns,
+        "traceName": run.name,
+        "torchprof": {"version": run.versions.get("torchprof"), "notes": [gap] if gap else []},
+        "traceEvents": [
+            _label("process_name", run.pid, 0, name=f"{run.name} ({gap})" if gap else run.name)
+        ],
+    }
+    return json.dumps(head).removesuffix("]}").encode()
+
+
+def _frame(
+    snapshot: Snapshot, steps: Any, origin: int, streams: set[tuple[int, int]]
+) -> Iterator[object]:
+    """The steps, and the names of the tracks."""
+    pid, table = snapshot.run.pid, snapshot.total.table
+    for index, start, end in steps[["index", "start", "end"]].tolist():
+        yield {
+            "ph": "X",
+            "cat": "user_annotation",
+            "name": f"ProfilerStep#{index}",
+            "pid": pid,
+            "tid": STEPS_TRACK,
+            "ts": (start - origin) / 1e3,
+            "dur": (end - start) / 1e3,
+            "args": {},
+        }
+    yield _label("thread_name", pid, STEPS_TRACK, name="steps")
+    yield _label("thread_sort_index", pid, STEPS_TRACK, sort_index=-1)
+    for thread, name in table[table["kind"] == Kind.THREAD][["tag", "name"]].tolist():
+        yield _label("thread_name", pid, thread, name=snapshot.strings[name])
+    for gpu in {device - 1 for device, _ in streams} - {pid}:
+        yield _label("process_name", gpu, 0, name=f"GPU {gpu}")
+        yield _label("process_sort_index", gpu, 0, sort_index=(1 << 23) + gpu)
+    for device, stream in sorted(streams):
+        yield _label("thread_name", device - 1, stream, name=f"stream {stream}")
+
+
+def _describe_gap(snapshot: Snapshot, missing_steps: int, start: int | None) -> str | None:
+    forgot = any(
+        piece.complete_from > max(piece.start, start or piece.start) for piece in snapshot.timeline
+    )
+    if not missing_steps and not forgot:
+        return None
+    what = f"{missing_steps:,} early steps are" if missing_steps else "the start is"
+    return f'{what} missing or incomplete; timeline="full" keeps all'
+
+
+def write(snapshot: Snapshot, path: PathLike, choice: StepChoice = None) -> str | None:
+    """Returns what the trace lacks, if anything. The trace says so too."""
+    if snapshot.run.detail.timeline == "off":
+        raise ValueError('this profile has no timeline: it was recorded with timeline="off"')
+    steps = _chosen_steps(snapshot, choice)
+    start = end = None
+    if choice is not None:
+        start, end = int(steps["start"][0]), int(steps["end"][-1])
+    whole = _is_whole(snapshot, steps)
+    wanted = snapshot.total.steps if choice is None else len(steps)
+    gap = _describe_gap(snapshot, wanted - int(whole.sum()), start)
+    first_ns = snapshot.run.unix_offset_ns + (
+        snapshot.timeline[0].start if snapshot.timeline else 0
+    )
+    base_ns = first_ns - first_ns % ORIGIN_PERIOD_NS
+    origin = base_ns - snapshot.run.unix_offset_ns
+    strings = tuple(json.dumps(text, ensure_ascii=False).encode() for text in snapshot.strings)
+    streams: set[tuple[int, int]] = set()
+    with contextlib.ExitStack() as stack:
+        file: Any = stack.enter_context(replacing(path))
+        if os.fspath(path).endswith(".gz"):
+            file = stack.enter_context(gzip.GzipFile("", "wb", 1, file))
+        file.write(_head(snapshot, base_ns, gap))
+        correlations = 0
+        for piece in snapshot.timeline:
+            first_correlation = correlations
+            for block in piece.blocks(start, end):
+                file.write(
+                    _core.format_trace(block, strings, snapshot.run.pid, origin, first_correlation)
+                )
+                work = block[is_gpu_work(block)]
+                tracks = np.unique(work["device"].astype(np.int64) << 32 | work["track"])
+                streams.update(divmod(track, 1 << 32) for track in tracks.tolist())
+                links = block["link"][block["kind"] == Kind.LAUNCH]
+                correlations = max(correlations, first_correlation + int(links.max(initial=0)))
+        for event in _frame(snapshot, steps[whole], origin, streams):
+            file.write(b",\n" + json.dumps(event).encode())
+        file.write(b"\n]}\n")
+    return gap

@@ -1,0 +1,269 @@
+"""The report that `print(profile)` shows."""
+
+import re
+import shutil
+import textwrap
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from torchprof.analysis import summary as summaries
+from torchprof.analysis.memory import OutOfMemory, out_of_memory
+from torchprof.analysis.module_tree import ModuleNode, module_tree
+from torchprof.analysis.quality import assess
+from torchprof.analysis.rows import Row, rows
+from torchprof.data.snapshot import Place, Snapshot
+from torchprof.data.table import CPU, device_name
+from torchprof.views import text
+
+MODULE_LINES = 14
+TABLE_LINES = 8
+SMALLEST_SHARE = 0.01
+PHASE_ORDER = ("data", "forward", "recompute", "backward", "optimizer", "compile", "other")
+
+
+def _width() -> int:
+    return min(max(shutil.get_terminal_size().columns, 80), 120)
+
+
+def _wrapped(sentence: str, indent: str = "") -> str:
+    return textwrap.fill(text.printable(sentence), _width(), subsequent_indent=indent)
+
+
+def _plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def _place(place: Place | OutOfMemory) -> str:
+    names = ", ".join(name for name in (place.module, place.op) if name)
+    phase = "" if place.phase == "other" else place.phase
+    return f"{names} ({phase})" if names and phase else names or phase
+
+
+def short_kernel_name(name: str) -> str:
+    """Without the return type and the namespaces, which leave no room for the rest."""
+    return re.sub(r"^void |(\w+|\(anonymous namespace\))::", "", name)
+
+
+@dataclass
+class _Report:
+    snapshot: Snapshot  # without its warm-up
+    summary: summaries.Summary
+    on_gpu: bool
+    steps: int  # to divide by
+
+    @property
+    def unit(self) -> str:
+        return ("GPU" if self.on_gpu else "CPU") + (
+            ", per step" if self.summary.recorded_steps else ""
+        )
+
+    def time(self, microseconds: float | None) -> str:
+        return text.duration(None if microseconds is None else microseconds / self.steps)
+
+    def own_time(self, row: Row) -> float:
+        return (row.gpu_time_us or 0.0) if self.on_gpu else row.cpu_time_us
+
+    def title(self) -> Iterator[str]:
+        run, summary = self.snapshot.run, self.summary
+        steps = _plural(summary.recorded_steps, "step")
+        if summary.steps != summary.recorded_steps:
+            steps = f"{summary.recorded_steps:,} of {_plural(summary.steps, 'step')} recorded"
+        if self.snapshot.warmup_steps:
+            steps += f" ({self.snapshot.warmup_steps} of warm-up left out)"
+        devices = [gpu.name for gpu in run.gpus] if self.on_gpu else []
+        rank = [] if run.rank is None else [f"rank {run.rank}"]
+        pieces = ["torchprof", run.name, *rank, ", ".join(dict.fromkeys(devices)) or "CPU"]
+        yield _wrapped("  ".join(pieces + [steps] * bool(summary.steps)))
+
+    def headline(self) -> Iterator[str]:
+        snapshot, summary = self.snapshot, self.summary
+        pieces = [f"Wall {text.duration(summary.wall_time_us)}"]
+        if percentiles := summaries.step_percentiles_us(snapshot):
+            low, median, high = map(text.duration, percentiles)
+            pieces = [f"Step {median} (p10 {low}, p90 {high})"]
+        if self.on_gpu and summary.wall_time_us:
+            available = summary.wall_time_us * max(len(snapshot.run.gpus), 1)
+            pieces.append(f"GPU busy {text.percent(100 * (summary.gpu_busy_us or 0) / available)}")
+        if summary.peak_bytes:
+            pieces.append(f"Peak {text.size(summary.peak_bytes)}")
+        yield "   ".join(pieces)
+        counts = [(summary.op_calls, "operators"), (summary.kernels or None, "kernels")]
+        pieces = [f"{text.count(n / self.steps)} {noun}" for n, noun in counts if n is not None]
+        if summary.flops:
+            pieces.append(text.metric(summary.flops / self.steps, "FLOP"))
+        if summary.flops_utilization_pct is not None:
+            pieces[-1] += f" ({text.percent(summary.flops_utilization_pct)} of the GPU's peak rate)"
+        if pieces:
+            yield _wrapped(
+                ("Per step: " if summary.recorded_steps else "In all: ") + ", ".join(pieces)
+            )
+
+    def phases(self) -> Iterator[str]:
+        found = {row.phase: row for row in rows(self.snapshot, "phase")}
+        shown = [
+            p for p in PHASE_ORDER if p in found and (found[p].cpu_time_us or found[p].gpu_time_us)
+        ]
+        if len(shown) > 1:
+            body = [["CPU", *(self.time(found[phase].cpu_time_us) for phase in shown)]]
+            if self.on_gpu:
+                body.append(["GPU", *(self.time(found[phase].gpu_time_us) for phase in shown)])
+            yield text.columns(["Phase", *shown], body, min(_width(), 8 + 11 * len(shown)))
+
+    def regions(self) -> Iterator[str]:
+        found = [row for row in rows(self.snapshot, "region") if row.region]
+        found.sort(key=lambda row: (-(row.total_gpu_time_us or 0), -row.total_cpu_time_us))
+        if found:
+            yield text.columns(
+                ["Region (with all inside)", "calls", "CPU", *["GPU"] * self.on_gpu],
+                (
+                    [
+                        row.region or "",
+                        text.count(row.calls / self.steps),
+                        self.time(row.total_cpu_time_us),
+                        *[self.time(row.total_gpu_time_us)] * self.on_gpu,
+                    ]
+                    for row in found[:TABLE_LINES]
+                ),
+                _width(),
+            )
+
+    def modules(self) -> Iterator[str]:
+        root = module_tree(self.snapshot, self.on_gpu)
+        phases = [p for p in ("forward", "recompute", "backward") if root.time_us.get(p)]
+        detail = self.snapshot.run.detail
+        head = [f"Module ({self.unit})", *phases, "share"]
+        body = []
+        for label, node in _module_lines(root):
+            time = node.total_time_us
+            cells = [label, *(self.time(node.time_us[phase]) for phase in phases)]
+            cells.append(text.percent(100 * time / root.total_time_us))
+            rate = 1e6 * node.flops / time if node.flops and time and detail.gpu else None
+            cells += [text.metric(rate)] * detail.flops + [
+                text.size(node.bytes_at_peak)
+            ] * detail.memory
+            body.append(cells)
+        if body:
+            head += ["FLOP/s"] * detail.flops + ["at peak"] * detail.memory
+            yield text.columns(head, body, _width())
+
+    def costliest(self, key: str, title: str) -> Iterator[str]:
+        every = rows(self.snapshot, key)
+        total = sum(map(self.own_time, every))
+        found = [row for row in every if getattr(row, key) and self.own_time(row)][:TABLE_LINES]
+        rates = self.snapshot.run.detail.flops
+        shares = any(row.peak_flops_pct or row.peak_bandwidth_pct for row in found)
+        body = []
+        for row in found:
+            cells = [
+                short_kernel_name(row.kernel) if row.kernel else row.op or "",
+                text.count(row.calls / self.steps),
+                self.time(self.own_time(row)),
+                text.percent(100 * self.own_time(row) / total),
+            ]
+            rate = text.metric(row.flops_per_s, "FLOP/s") if row.flops else text.UNKNOWN
+            if not row.flops and row.bytes_moved:
+                rate = text.metric(row.bytes_per_s, "B/s")
+            nearest = max(row.peak_flops_pct or 0, row.peak_bandwidth_pct or 0)
+            body.append(cells + [rate] * rates + [text.percent(nearest or None)] * shares)
+        if body:
+            head = [f"{title} ({self.unit})", "calls", "self", "share"]
+            yield text.columns(head + ["rate"] * rates + ["limit"] * shares, body, _width())
+
+    def memory(self) -> Iterator[str]:
+        snapshot, summary = self.snapshot, self.summary
+        use = snapshot.total.memory.get(snapshot.main_device)
+        if not use or not use.peak_bytes:
+            return
+        kinds = sorted(rows(snapshot, "memory_kind"), key=lambda row: -(row.bytes_at_peak or 0))
+        held = [f"{r.memory_kind} {text.size(r.bytes_at_peak)}" for r in kinds if r.bytes_at_peak]
+        where = _place(use.peak_place)
+        yield _wrapped(
+            f"The peak on {device_name(snapshot.main_device)} holds {', '.join(held)}."
+            + (f" It comes in {where}." if where else "")
+            + (
+                f" Reserved: {text.size(summary.reserved_bytes)}."
+                if snapshot.main_device != CPU
+                else ""
+            )
+        )
+
+    def trust(self) -> Iterator[str]:
+        quality = assess(self.snapshot)
+        sentences = []
+        if quality.overhead_pct is not None:
+            sentences.append(f"Profiler cost about {text.percent(quality.overhead_pct)}.")
+        if self.on_gpu or quality.lost_records:
+            lost = _plural(quality.lost_records, "record") if quality.lost_records else "No records"
+            sentences.append(f"{lost} lost.")
+        if self.on_gpu:
+            sentences.append(f"{text.percent(quality.attributed_pct)} of GPU time is attributed.")
+        if (unknown := summaries.unknown_work_pct(self.snapshot)) is not None:
+            sentences.append(f"{text.percent(unknown)} of it has no FLOP formula.")
+        if sentences:
+            yield _wrapped(" ".join(sentences))
+        for note in quality.notes:
+            yield _wrapped(f"Note: {note}.", "      ")
+
+
+def _module_lines(root: ModuleNode) -> list[tuple[str, ModuleNode]]:
+    """The costliest modules, in the order of the tree. A module that only leads to one other
+    shares its line."""
+
+    def walk(node: ModuleNode, depth: int) -> Iterator[tuple[str, ModuleNode]]:
+        for child in sorted(node.children.values(), key=lambda child: -child.total_time_us):
+            label = child.name
+            while len(child.children) == 1 and not child.calls and child.copies == 1:
+                (child,) = child.children.values()
+                label += f".{child.name}"
+            yield "  " * depth + label + (f" (x{child.copies})" if child.copies > 1 else ""), child
+            yield from walk(child, depth + 1)
+
+    least = SMALLEST_SHARE * root.total_time_us
+    lines = [line for line in walk(root, 0) if line[1].total_time_us > least]
+    # The sort is stable and parents come first, so no child is kept without its parent.
+    kept = sorted(range(len(lines)), key=lambda i: -lines[i][1].total_time_us)[:MODULE_LINES]
+    return [lines[index] for index in sorted(kept)]
+
+
+def render_out_of_memory(oom: OutOfMemory) -> str:
+    where = _place(oom)
+    held = ", ".join(f"{kind} {text.size(size)}" for kind, size in oom.bytes_by_kind.items())
+    lines = [
+        _wrapped(
+            f"Out of memory on {oom.device}: {text.size(oom.requested_bytes)} requested"
+            + (f" in {where}." if where else ".")
+            + f" Allocated: {text.size(oom.allocated_bytes)}"
+            + (f" ({held})." if held else ".")
+            + ("" if oom.reserved_bytes is None else f" Reserved: {text.size(oom.reserved_bytes)}.")
+        )
+    ]
+    owners = [
+        [
+            _place(Place(owner.module, owner.op)) or text.UNKNOWN,
+            owner.memory_kind,
+            text.size(owner.bytes),
+        ]
+        for owner in oom.owners
+    ]
+    if owners:
+        lines.append(text.columns(["Largest owners", "kind", "size"], owners, _width()))
+    return "\n".join(lines)
+
+
+def render(snapshot: Snapshot) -> str:
+    oom = out_of_memory(snapshot)
+    snapshot = summaries.without_warmup(snapshot)
+    summary = summaries.summarize(snapshot)
+    report = _Report(snapshot, summary, bool(summary.gpu_time_us), max(summary.recorded_steps, 1))
+    sections = [
+        list(report.title()),
+        [render_out_of_memory(oom)] if oom else [],
+        list(report.headline()),
+        list(report.phases()),
+        list(report.regions()),
+        list(report.modules()),
+        list(report.costliest("op", "Operator")),
+        list(report.costliest("kernel", "Kernel")),
+        [*report.memory(), *report.trust()],
+    ]
+    return "\n\n".join("\n".join(lines) for lines in sections if lines)
