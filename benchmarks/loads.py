@@ -1,0 +1,97 @@
+"""The programs that the benchmarks time. Each builder returns a function that runs one step."""
+
+from collections.abc import Callable
+
+import torch
+from torch import nn
+
+Step = Callable[[], object]
+
+
+def tiny_ops(device: str = "cuda") -> Step:
+    values = torch.zeros(256, device=device)
+
+    def step() -> None:
+        for _ in range(1000):
+            values.add_(1)
+
+    return step
+
+
+def gpt2(**options: object) -> nn.Module:
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    with torch.device("cuda"):
+        return GPT2LMHeadModel(GPT2Config(**options))
+
+
+def resnet50() -> nn.Module:
+    from torchvision.models import resnet50
+
+    with torch.device("cuda"):
+        return resnet50().to(memory_format=torch.channels_last)
+
+
+def images(batch: int) -> torch.Tensor:
+    return torch.randn(batch, 3, 224, 224, device="cuda").to(memory_format=torch.channels_last)
+
+
+def training(loss_of: Callable[[], torch.Tensor], optimizer: torch.optim.Optimizer) -> Step:
+    def step() -> None:
+        optimizer.zero_grad()
+        with torch.autocast("cuda", torch.bfloat16, enabled=torch.cuda.is_initialized()):
+            loss = loss_of()
+        loss.backward()
+        optimizer.step()
+
+    return step
+
+
+def gpt2_inference() -> Step:
+    model = gpt2().to(torch.bfloat16).eval()
+    tokens = torch.randint(50257, (1, 16), device="cuda")
+    return torch.no_grad()(lambda: model(tokens))
+
+
+def resnet50_training() -> Step:
+    model, batch, labels = resnet50(), images(32), torch.randint(1000, (32,), device="cuda")
+    optimizer = torch.optim.SGD(model.parameters(), 1e-3, momentum=0.9)
+    return training(lambda: nn.functional.cross_entropy(model(batch), labels), optimizer)
+
+
+def gpt2_training() -> Step:
+    model, tokens = gpt2(), torch.randint(50257, (8, 1024), device="cuda")
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-4, fused=True)
+    return training(lambda: model(tokens, labels=tokens, use_cache=False).loss, optimizer)
+
+
+@torch.no_grad()
+def graph_replay() -> Step:
+    model, batch = resnet50().half().eval(), images(1).half()
+    for _ in range(3):
+        model(batch)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        output = model(batch)
+    return lambda: (graph.replay(), model, batch, output)  # the graph needs their memory
+
+
+def tiny_adds() -> Step:
+    return tiny_ops("cpu")
+
+
+def mlp_training() -> Step:
+    model = nn.Sequential(*(nn.Sequential(nn.Linear(16, 16), nn.ReLU()) for _ in range(64)))
+    batch = torch.randn(8, 16)
+    return training(lambda: model(batch).sum(), torch.optim.SGD(model.parameters(), 1e-3))
+
+
+EAGER_GPU_LOADS = (tiny_ops, gpt2_inference, resnet50_training, gpt2_training)
+GPU_LOADS = (*EAGER_GPU_LOADS, graph_replay)
+CPU_LOADS = (tiny_adds, mlp_training)
+
+
+def import_models() -> None:
+    """Ahead of a fork, so that the children need not."""
+    import torchvision.models  # noqa: F401
+    from transformers import GPT2LMHeadModel  # noqa: F401

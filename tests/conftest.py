@@ -1,0 +1,41 @@
+import pytest
+import torch
+
+from torchprof.record import bridge, cuda
+from torchprof.record.engine import ENGINE
+
+pytest.register_assert_rewrite("tests.support")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--require-gpu", action="store_true", help="fail unless a GPU test passes")
+
+
+def pytest_sessionstart():
+    # Once, here: the tests that run in processes of their own then find them loaded.
+    bridge.load_bridge()
+    if cuda.gpu_count():
+        bridge.load_cuda_bridge()
+    # OpenMP's threads do not survive the forks of those tests.
+    torch.set_num_threads(1)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not cuda.gpu_count():
+        pytest.skip("there is no NVIDIA GPU")
+
+
+def pytest_sessionfinish(session):
+    reporter = session.config.pluginmanager.get_plugin("terminalreporter")
+    if session.config.getoption("--require-gpu") and not reporter.stats.get("passed"):
+        reporter.write_line("\nNo GPU test ran.", red=True)
+        session.exitstatus = pytest.ExitCode.TESTS_FAILED
+
+
+@pytest.fixture(autouse=True)
+def _leaves_nothing_recording():
+    torch.manual_seed(0)
+    yield
+    left = [hold for hold in ENGINE._holds if not hold.passenger]
+    ENGINE._on_exit()
+    assert not left
