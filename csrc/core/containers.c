@@ -44,9 +44,9 @@ bool tp_reserve(void *items_address, size_t *capacity, size_t wanted, size_t ite
         return true;
     }
     size_t grown = wanted > 2 * *capacity ? wanted : 2 * *capacity;
-    char *items = NULL;
-    memcpy((void *)&items, items_address, sizeof items);
-    items = realloc(items, grown * item_size);
+    void *former = NULL;
+    memcpy((void *)&former, items_address, sizeof former);
+    char *items = realloc(former, grown * item_size);
     if (!items) {
         return false;
     }

@@ -43,14 +43,16 @@ bool tp_reserve(void *items_address, size_t *capacity, size_t wanted, size_t ite
 #define TP_RESERVE(items, capacity, wanted)                                                        \
     tp_reserve((void *)&(items), &(capacity), wanted, sizeof(*(items)))
 
-/* Takes an item out of a list linked by `next`, which it must be in. */
+/* Takes an item out of a list linked by `next`. */
 #define TP_UNLINK(head, item)                                                                      \
     do {                                                                                           \
         __typeof__(&(head)) link = &(head);                                                        \
-        while (*link != (item)) {                                                                  \
+        while (*link && *link != (item)) {                                                         \
             link = &(*link)->next;                                                                 \
         }                                                                                          \
-        *link = (item)->next;                                                                      \
+        if (*link) {                                                                               \
+            *link = (item)->next;                                                                  \
+        }                                                                                          \
     } while (0)
 
 uint64_t tp_hash_text(const char *text, size_t length);

@@ -229,7 +229,13 @@ static bool mkldnn_rnn(const tp_formula *formula, const tp_inputs *inputs, tp_wo
 /* All layers at once. detail: the positions of the mode and, in backward, of the gradients' mask.
  */
 static bool cudnn_rnn(const tp_formula *formula, const tp_inputs *inputs, tp_work *work) {
-    enum { MODE, HIDDEN, PROJECTION, LAYERS, BIDIRECTIONAL = 7 }; /* positions from the mode's */
+    enum {
+        MODE = 0,
+        HIDDEN = 1,
+        PROJECTION = 2,
+        LAYERS = 3,
+        BIDIRECTIONAL = 7
+    }; /* positions from the mode's */
     enum { MASK_LENGTH = 4 };
     static const uint64_t gates_by_mode[] = {1, 1, 4, 3};
     const tp_arg *input = tensor(inputs, 0, 2);

@@ -46,7 +46,7 @@ static bool copy_counters(tp_engine *engine, tp_mark *mark) {
 
 static bool push_mark(tp_recording *recording, int64_t now) {
     tp_engine *engine = recording->engine;
-    tp_mark *mark = calloc(1, sizeof *mark);
+    tp_mark *mark = recording->mark_count < TP_MAX_MARKS ? calloc(1, sizeof *mark) : NULL;
     if (!mark) {
         return false;
     }

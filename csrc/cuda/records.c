@@ -16,10 +16,11 @@ static const tp_name *kernel_name(tp_reader *reader, const char *mangled) {
         return name;
     }
     /* torch has loaded the C++ library, which the extension does not link. */
-    char *(*demangle)(const char *, char *, size_t *, int *) = NULL;
+    typedef char *demangler(const char *, char *, size_t *, int *);
+    demangler *demangle = NULL;
     void *library = dlopen("libstdc++.so.6", RTLD_NOW);
     if (library && tp_starts_with(mangled, "_Z")) {
-        demangle = (__typeof__(demangle))dlsym(library, "__cxa_demangle");
+        demangle = (demangler *)dlsym(library, "__cxa_demangle");
     }
     int status = 0;
     char *readable = demangle ? demangle(mangled, NULL, NULL, &status) : NULL;

@@ -7,6 +7,7 @@
 
 static const tp_bridge *bridge;
 static const tp_cuda_bridge *cuda_bridge;
+static bool cuda_in_use;
 static PyObject *shortage_handler;
 
 tp_engine *tp_require_engine(void) {
@@ -138,6 +139,7 @@ bool tp_read_allocator(int device, tp_allocator_stats *stats) {
         known = table->stats(device, stats);
         Py_END_ALLOW_THREADS;
     }
+    cuda_in_use |= known;
     return known;
 }
 
@@ -202,7 +204,11 @@ static PyObject *list_selves(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(un
 }
 
 /* Another thread may have held the allocator's lock, and CUDA does not work in a child anyway. */
-static void on_fork_in_child(void) { cuda_bridge = NULL; }
+static void on_fork_in_child(void) {
+    if (cuda_in_use) {
+        cuda_bridge = NULL;
+    }
+}
 
 int tp_add_control(PyObject *module) {
     static PyMethodDef functions[] = {

@@ -47,7 +47,7 @@ static PyModuleDef definition = {
     .m_size = -1,
 };
 
-PyMODINIT_FUNC PyInit__core(void) {
+PyMODINIT_FUNC PyInit__core(void) { // NOLINT(misc-use-internal-linkage)
     if (!tp_live_init()) {
         return PyErr_NoMemory();
     }

@@ -68,7 +68,8 @@ static PyObject *name_module(PyObject *Py_UNUSED(self), PyObject *args) {
     if (made.reference && engine && path != Py_None) {
         made.name = tp_intern_object(engine, path);
     }
-    known_module *known = engine && !PyErr_Occurred() ? PyMem_Malloc(sizeof *known) : NULL;
+    known_module *known =
+        made.reference && engine && !PyErr_Occurred() ? PyMem_Malloc(sizeof *known) : NULL;
     if (!known) {
         Py_XDECREF(made.reference);
         return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
@@ -145,22 +146,26 @@ static void set_vectorcall(PyFunctionObject *function, vectorcallfunc pointer) {
 #endif
 }
 
-static PyObject *unhook_modules(PyObject *Py_UNUSED(self), PyObject *Py_UNUSED(unused)) {
+static void unhook(void) {
     if (hook.function && hook.function->vectorcall == call_module) {
         set_vectorcall(hook.function, hook.original);
     }
     Py_CLEAR(hook.function);
     Py_CLEAR(hook.namer);
+}
+
+static PyObject *unhook_modules(PyObject *Py_UNUSED(self), PyObject *Py_UNUSED(unused)) {
+    unhook();
     Py_RETURN_NONE;
 }
 
-static PyObject *hook_modules(PyObject *self, PyObject *args) {
+static PyObject *hook_modules(PyObject *Py_UNUSED(self), PyObject *args) {
     PyFunctionObject *function = NULL;
     PyObject *namer = NULL;
     if (!PyArg_ParseTuple(args, "O!O", &PyFunction_Type, &function, &namer)) {
         return NULL;
     }
-    Py_DECREF(unhook_modules(self, NULL));
+    unhook();
     hook.function = (PyFunctionObject *)Py_NewRef(function);
     hook.namer = Py_NewRef(namer);
     hook.original = function->vectorcall;

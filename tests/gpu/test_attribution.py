@@ -138,7 +138,7 @@ def test_the_roofline_tells_compute_from_memory():
     if rows["aten::mm"].peak_flops_pct is None:
         assert {record.roofline for record in records} == {""}  # an unknown card
         return
-    bounds = {record.op: record.roofline for record in records if record.roofline}
+    bounds = {record.op: record.roofline for record in records if "Memset" not in record.name}
     assert bounds == {"aten::mm": "compute-bound", "aten::add": "memory-bound"}
     assert 40 < rows["aten::mm"].peak_flops_pct <= 100
     assert 40 < rows["aten::add"].peak_bandwidth_pct <= 100

@@ -60,6 +60,7 @@ def test_bytes_are_the_allocators_and_inner_regions_keep_the_outer_peak():
 def test_a_region_does_not_wait_for_its_kernel():
     cycles = 200_000_000  # 100 ms or more on any GPU
     with profile_context("warm-up") as profiler:
+        torch.cuda.init()
         torch.cuda._sleep(1)
     with profile_context("long"):
         torch.cuda._sleep(cycles)

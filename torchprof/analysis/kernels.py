@@ -118,4 +118,4 @@ def kernel_records(snapshot: Snapshot) -> list[KernelRecord]:
         return [_record(row, row.cpu_time_us) for row in rows(snapshot, "op", "shapes") if row.op]
     # An operator's own CPU time goes to its longest kernel, so that it counts once.
     cpu = {(row.op, row.shapes): row.cpu_time_us for row in found if row.op and not row.kernel}
-    return [_record(row, cpu.pop((row.op, row.shapes), 0.0)) for row in found if row.kernel]
+    return [_record(row, cpu.pop((row.op or "", row.shapes), 0.0)) for row in found if row.kernel]

@@ -72,7 +72,7 @@ def summarize(snapshot: Snapshot) -> Summary:
         gpu_busy_us=gpu_us(int(table["busy_ns"].sum())),
         gpu_span_us=gpu_us(total.gpu_span_ns),
         comm_overlap_pct=100 * int(table["overlap_ns"].sum()) / comm_ns if comm_ns else None,
-        flops=overall and overall.flops,
+        flops=overall.flops if overall else None,
         start_bytes=memory.start_bytes if memory else no_bytes,
         peak_bytes=memory.peak_bytes if memory else no_bytes,
         reserved_bytes=memory.reserved_bytes if memory and snapshot.main_device != CPU else None,

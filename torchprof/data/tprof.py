@@ -115,8 +115,9 @@ def _to_document(snapshot: Snapshot, pieces: list[_Piece]) -> _Document:
         curves={device: _to_columns(points) for device, points in snapshot.curves.items()},
         tallies=snapshot.tallies,
         notes=snapshot.notes,
-        shortage=shortage
-        and _Shortage(
+        shortage=None
+        if shortage is None
+        else _Shortage(
             shortage.time,
             shortage.device,
             shortage.request_bytes,
@@ -240,8 +241,9 @@ def _read_snapshot(archive: zipfile.ZipFile) -> Snapshot:
         },
         tallies=document.tallies,
         notes=document.notes,
-        shortage=shortage
-        and Shortage(
+        shortage=None
+        if shortage is None
+        else Shortage(
             shortage.time,
             shortage.device,
             shortage.request_bytes,

@@ -95,4 +95,8 @@ def hook(undo: ExitStack) -> None:
         return
     finder = _AfterImport(install)
     sys.meta_path.insert(0, finder)
-    undo.callback(lambda: finder in sys.meta_path and sys.meta_path.remove(finder))
+
+    @undo.callback
+    def remove_finder() -> None:
+        with suppress(ValueError):
+            sys.meta_path.remove(finder)

@@ -37,7 +37,7 @@ def is_capturing() -> bool:
     # The question itself would make a context on a device that has none.
     return bool(
         torch.cuda.is_initialized()
-        and torch._C._cuda_hasPrimaryContext(torch.cuda.current_device())
+        and torch._C._cuda_hasPrimaryContext(torch.cuda.current_device())  # type: ignore[attr-defined]
         and torch.cuda.is_current_stream_capturing()
     )
 

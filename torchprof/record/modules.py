@@ -153,7 +153,7 @@ class Modules:
         """Again, for tensors that were made, moved or replaced since their module was named."""
         if not self.with_memory or sys.is_finalizing():
             return
-        paths = {}
+        paths: dict[int, str] = {}
         with torch._C.DisableTorchFunction():
             for root in self.roots():
                 for module, _ in _walk(root, "", lambda _: False):

@@ -133,7 +133,7 @@ class Recording:
 
     def _steps(self) -> np.ndarray[tuple[int], np.dtype[np.void]]:
         first, rows = self._native.steps()
-        columns = np.frombuffer(rows, np.int64).reshape(-1, len(STEP) - 1)
+        columns = np.frombuffer(rows, np.int64).reshape(-1, len(STEP.names or ()) - 1)
         indices = self._first_step + first + np.arange(len(columns))
         return np.column_stack([indices, columns]).view(STEP).reshape(-1)
 
