@@ -163,7 +163,7 @@ void on_end(const at::RecordFunction &call, at::ObserverContext * /*unused*/) {
     if (C10_UNLIKELY(call.scope() == at::RecordScope::USER_SCOPE || call.isAsync())) {
         engine->leave_range(token, call.threadId());
     } else {
-        engine->leave(token, std::uncaught_exceptions() > 0);
+        engine->leave(token);
     }
 }
 
@@ -280,12 +280,14 @@ bool listen(unsigned sources) {
 
 int64_t next_sequence() { return static_cast<int64_t>(at::sequence_number::peek()); }
 
+bool unwinding() { return std::uncaught_exceptions() > 0; }
+
 } // namespace
 
 extern "C" __attribute__((visibility("default"))) const tp_bridge *
 torchprof_bridge(const tp_entrance *entrance) {
     static const tp_bridge bridge{listen, next_sequence, at::RecordFunction::currentThreadId,
-                                  watch};
+                                  unwinding, watch};
     if (entrance->version != TP_ENTRANCE_VERSION) {
         return nullptr;
     }

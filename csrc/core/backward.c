@@ -36,10 +36,14 @@ static const tp_node *find_forward(tp_thread *thread, const tp_entry *entry) {
     _Atomic uint64_t *slots = maker ? TP_ACQUIRE(&maker->numbered_nodes) : NULL;
     uint64_t slot = slots ? TP_ACQUIRE(&slots[entry->sequence % TP_NUMBERED_NODES]) : 0;
     uint64_t id = slot ^ number_bits(entry->sequence);
-    if (id >> NODE_BITS) {
+    if (!slots || id >> NODE_BITS) {
         tp_tally_add(&thread->engine->tallies, TP_TALLY_UNOWNED_BACKWARD, 1);
         return NULL;
     }
+    /* Backward mostly takes the numbers in falling order. */
+    uint64_t next =
+        TP_ACQUIRE(&slots[(entry->sequence + TP_NUMBERED_NODES - 1) % TP_NUMBERED_NODES]);
+    __builtin_prefetch(&tp_forest_node(&thread->engine->forest, next % (1U << NODE_BITS))->label);
     return tp_forest_node(&thread->engine->forest, (uint32_t)id);
 }
 

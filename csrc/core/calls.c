@@ -225,7 +225,9 @@ static inline void begin_op(tp_thread *thread, tp_frame *frame, tp_label *label,
                             const tp_entry *entry) {
     const tp_frame *outer = frame - 1;
     tp_node *parent = outer->node;
-    if (entry->sequence >= 0 && label->phase != TP_PHASE_FORWARD) {
+    if (entry->sequence < 0) {
+        frame->flags |= TP_FRAME_UNNUMBERED;
+    } else if (label->phase != TP_PHASE_FORWARD) {
         if (label->phase == TP_PHASE_OPTIMIZER) {
             label->phase = TP_PHASE_OTHER; /* the closure: optimizers run without grad */
         } else if (label->phase == TP_PHASE_BACKWARD &&

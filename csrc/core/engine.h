@@ -37,6 +37,7 @@ enum {
     TP_FRAME_WAITS = 1 << 4,    /* calls backward, which other threads may run */
     TP_FRAME_WRAPPER = 1 << 5,
     TP_FRAME_OWNS_REGIONS = 1 << 6,
+    TP_FRAME_UNNUMBERED = 1 << 7, /* an operator outside grad mode: it makes no backward node */
 };
 
 typedef struct {

@@ -12,7 +12,7 @@ enum { TP_ENTRANCE_VERSION = 1 };
 typedef struct tp_entrance {
     uint32_t version;
     void (*enter)(const char *name, const tp_entry *entry);
-    void (*leave)(uintptr_t token, bool aborted);
+    void (*leave)(uintptr_t token);
     /* A range may end on another thread than the one that `starter` names, by torch's id. */
     void (*leave_range)(uintptr_t token, uint64_t starter);
     void (*allocate)(int device, uintptr_t address, int64_t bytes);
@@ -46,6 +46,7 @@ typedef struct tp_bridge {
     bool (*listen)(unsigned sources);
     int64_t (*next_sequence)(void);
     uint64_t (*thread_id)(void);
+    bool (*unwinding)(void); /* whether a C++ exception is on its way */
     /* Finds the storage of a c10::TensorImpl, and has its release reported from now on. */
     bool (*watch)(void *tensor, tp_storage *storage);
 } tp_bridge;

@@ -9,7 +9,6 @@ enum { RECORDS_PER_TURN = 256 };
 static const tp_interval EMPTY_SPAN = {INT64_MAX, INT64_MIN};
 
 void tp_gpu_init(tp_gpu *gpu, tp_names *names, tp_timeline *timeline) {
-    pthread_mutex_init(&gpu->origins_lock, NULL);
     pthread_mutex_init(&gpu->lock, NULL);
     gpu->names = names;
     gpu->timeline = timeline;
@@ -30,24 +29,23 @@ void tp_gpu_destroy(tp_gpu *gpu) {
         }
     }
     pthread_mutex_destroy(&gpu->lock);
-    pthread_mutex_destroy(&gpu->origins_lock);
 }
 
 void tp_gpu_launched(tp_gpu *gpu, uint32_t correlation, tp_origin origin) {
-    pthread_mutex_lock(&gpu->origins_lock);
+    tp_lock_take(&gpu->origins_lock);
     tp_origin_slot *slot = tp_origins_claim(&gpu->launches, correlation);
     if (slot) {
         tp_region_chain_retain(origin.regions);
         tp_region_chain_release(slot->origin.regions);
         slot->origin = origin;
     }
-    pthread_mutex_unlock(&gpu->origins_lock);
+    tp_lock_give(&gpu->origins_lock);
 }
 
 bool tp_gpu_knows_launch(tp_gpu *gpu, uint32_t correlation) {
-    pthread_mutex_lock(&gpu->origins_lock);
+    tp_lock_take(&gpu->origins_lock);
     bool known = tp_origins_find(&gpu->launches, correlation) != NULL;
-    pthread_mutex_unlock(&gpu->origins_lock);
+    tp_lock_give(&gpu->origins_lock);
     return known;
 }
 
@@ -59,26 +57,26 @@ static void put_graph_node(tp_gpu *gpu, uint64_t graph_node, tp_origin origin) {
 }
 
 void tp_gpu_captured(tp_gpu *gpu, uint64_t graph_node, tp_origin origin) {
-    pthread_mutex_lock(&gpu->origins_lock);
+    tp_lock_take(&gpu->origins_lock);
     put_graph_node(gpu, graph_node, origin);
-    pthread_mutex_unlock(&gpu->origins_lock);
+    tp_lock_give(&gpu->origins_lock);
 }
 
 void tp_gpu_cloned(tp_gpu *gpu, uint64_t original, uint64_t clone) {
-    pthread_mutex_lock(&gpu->origins_lock);
+    tp_lock_take(&gpu->origins_lock);
     tp_origin_slot *slot = tp_origins_find(&gpu->graph_nodes, original);
     if (slot) {
         /* A graph is cloned to be run, and is seldom needed again itself. */
         slot->spent = true;
         put_graph_node(gpu, clone, slot->origin);
     }
-    pthread_mutex_unlock(&gpu->origins_lock);
+    tp_lock_give(&gpu->origins_lock);
 }
 
 /* Fills in where the record came from. The launch's regions come with a reference. */
 static tp_origin trace_back(tp_gpu *gpu, const tp_gpu_record *record, tp_gpu_entry *entry) {
     tp_origin launch = {.time = record->start};
-    pthread_mutex_lock(&gpu->origins_lock);
+    tp_lock_take(&gpu->origins_lock);
     tp_origin_slot *slot = tp_origins_find(&gpu->launches, record->correlation);
     if (slot) {
         slot->spent = !record->graph_node; /* all of a graph's work shares one launch */
@@ -91,7 +89,7 @@ static tp_origin trace_back(tp_gpu *gpu, const tp_gpu_record *record, tp_gpu_ent
         entry->capturer = captured->origin.node;
         entry->replayed_work = captured->origin.work;
     }
-    pthread_mutex_unlock(&gpu->origins_lock);
+    tp_lock_give(&gpu->origins_lock);
     entry->launcher = launch.node;
     if (!slot) {
         tp_tally_add(gpu->names->tallies, TP_TALLY_UNMATCHED_RECORDS, 1);

@@ -3,6 +3,7 @@
 #define TP_CORE_GPU_H
 
 #include "core/busy.h"
+#include "core/lock.h"
 #include "core/origins.h"
 #include "core/steps.h"
 #include "core/table.h"
@@ -55,7 +56,7 @@ typedef struct tp_gpu_mark {
 } tp_gpu_mark;
 
 typedef struct {
-    pthread_mutex_t origins_lock; /* apart from the other, so that launches never wait long */
+    tp_lock origins_lock; /* apart from the other, so that launches never wait long */
     tp_origins launches;
     tp_origins graph_nodes;
 

@@ -3,7 +3,6 @@
 #include <stdlib.h>
 
 void tp_ledger_init(tp_ledger *ledger, tp_names *names, tp_timeline *timeline) {
-    pthread_mutex_init(&ledger->lock, NULL);
     ledger->names = names;
     ledger->timeline = timeline;
 }
@@ -13,7 +12,6 @@ void tp_ledger_destroy(tp_ledger *ledger) {
     free(ledger->owners);
     free(ledger->suspected.owners);
     free(ledger->confirmed.owners);
-    pthread_mutex_destroy(&ledger->lock);
 }
 
 /* Takes the lock, unless the event is to be ignored. */
@@ -21,9 +19,9 @@ static bool admit(tp_ledger *ledger, int device) {
     if (device < 0 || device >= TP_MAX_DEVICES) {
         return false;
     }
-    pthread_mutex_lock(&ledger->lock);
+    tp_lock_take(&ledger->lock);
     if (!ledger->enabled) {
-        pthread_mutex_unlock(&ledger->lock);
+        tp_lock_give(&ledger->lock);
         return false;
     }
     ledger->devices[device].used = true;
@@ -131,7 +129,7 @@ static void note_level(tp_ledger *ledger, int64_t now, int device) {
 }
 
 void tp_ledger_enable(tp_ledger *ledger, bool enabled) {
-    pthread_mutex_lock(&ledger->lock);
+    tp_lock_take(&ledger->lock);
     if (ledger->enabled && !enabled) {
         tp_blocks_free(&ledger->blocks);
         for (uint32_t index = 0; index < ledger->count; index++) {
@@ -143,7 +141,7 @@ void tp_ledger_enable(tp_ledger *ledger, bool enabled) {
         }
     }
     ledger->enabled = enabled;
-    pthread_mutex_unlock(&ledger->lock);
+    tp_lock_give(&ledger->lock);
 }
 
 void tp_ledger_set_base(tp_ledger *ledger, int device, int64_t live, int64_t reserved,
@@ -164,7 +162,7 @@ void tp_ledger_set_base(tp_ledger *ledger, int device, int64_t live, int64_t res
     }
     memory->reserved = reserved;
     memory->peak.reserved = tp_max(memory->peak.reserved, reserved);
-    pthread_mutex_unlock(&ledger->lock);
+    tp_lock_give(&ledger->lock);
 }
 
 static void remove_block(tp_ledger *ledger, tp_block *block) {
@@ -205,7 +203,7 @@ void tp_ledger_allocate(tp_ledger *ledger, int64_t now, int device, uintptr_t ad
     } else {
         tp_tally_add(ledger->names->tallies, TP_TALLY_UNTRACKED_BLOCKS, 1);
     }
-    pthread_mutex_unlock(&ledger->lock);
+    tp_lock_give(&ledger->lock);
 }
 
 /* How much of `bytes` the unnamed memory from before the start can cover. */
@@ -235,7 +233,7 @@ void tp_ledger_release(tp_ledger *ledger, int64_t now, int device, uintptr_t add
     if (block || older_bytes) {
         note_level(ledger, now, device);
     }
-    pthread_mutex_unlock(&ledger->lock);
+    tp_lock_give(&ledger->lock);
 }
 
 void tp_ledger_reserve(tp_ledger *ledger, int64_t now, int device, int64_t change) {
@@ -244,7 +242,7 @@ void tp_ledger_reserve(tp_ledger *ledger, int64_t now, int device, int64_t chang
         memory->reserved = tp_max(0, memory->reserved + change);
         memory->peak.reserved = tp_max(memory->peak.reserved, memory->reserved);
         note_level(ledger, now, device);
-        pthread_mutex_unlock(&ledger->lock);
+        tp_lock_give(&ledger->lock);
     }
 }
 
@@ -282,7 +280,7 @@ void tp_ledger_identify(tp_ledger *ledger, int device, uintptr_t address, int64_
         take_in(ledger,
                 &(tp_block){address, bytes, 0, 0, owner - 1, (uint8_t)device, (uint8_t)kind});
     }
-    pthread_mutex_unlock(&ledger->lock);
+    tp_lock_give(&ledger->lock);
 }
 
 void tp_ledger_suspect_shortage(tp_ledger *ledger, int64_t now, int device, int64_t request,
@@ -298,17 +296,17 @@ void tp_ledger_suspect_shortage(tp_ledger *ledger, int64_t now, int device, int6
     for (; shortage->owners && shortage->count < ledger->count; shortage->count++) {
         shortage->owners[shortage->count] = ledger->owners[shortage->count].live;
     }
-    pthread_mutex_unlock(&ledger->lock);
+    tp_lock_give(&ledger->lock);
 }
 
 void tp_ledger_confirm_shortage(tp_ledger *ledger) {
-    pthread_mutex_lock(&ledger->lock);
+    tp_lock_take(&ledger->lock);
     if (ledger->suspected.time) {
         free(ledger->confirmed.owners);
         ledger->confirmed = ledger->suspected;
         ledger->suspected = (tp_shortage){0};
     }
-    pthread_mutex_unlock(&ledger->lock);
+    tp_lock_give(&ledger->lock);
 }
 
 static tp_device_memory settle_watches(tp_ledger *ledger, int device) {
@@ -323,30 +321,30 @@ static tp_device_memory settle_watches(tp_ledger *ledger, int device) {
 }
 
 void tp_ledger_begin_watch(tp_ledger *ledger, tp_peak_watch *watch, int device) {
-    pthread_mutex_lock(&ledger->lock);
+    tp_lock_take(&ledger->lock);
     tp_device_memory memory = settle_watches(ledger, device);
     *watch = (tp_peak_watch){ledger->watches, device, memory.live, memory.blocks, memory.live};
     ledger->watches = watch;
-    pthread_mutex_unlock(&ledger->lock);
+    tp_lock_give(&ledger->lock);
 }
 
 tp_device_memory tp_ledger_end_watch(tp_ledger *ledger, tp_peak_watch *watch) {
-    pthread_mutex_lock(&ledger->lock);
+    tp_lock_take(&ledger->lock);
     tp_device_memory memory = settle_watches(ledger, watch->device);
     TP_UNLINK(ledger->watches, watch);
-    pthread_mutex_unlock(&ledger->lock);
+    tp_lock_give(&ledger->lock);
     return memory;
 }
 
 tp_device_memory tp_ledger_device(tp_ledger *ledger, int device) {
-    pthread_mutex_lock(&ledger->lock);
+    tp_lock_take(&ledger->lock);
     tp_device_memory memory = ledger->devices[device];
-    pthread_mutex_unlock(&ledger->lock);
+    tp_lock_give(&ledger->lock);
     return memory;
 }
 
 void tp_ledger_add_curve(tp_ledger *ledger, tp_curve *curve) {
-    pthread_mutex_lock(&ledger->lock);
+    tp_lock_take(&ledger->lock);
     curve->next = ledger->curves;
     ledger->curves = curve;
     for (int device = 0; device < TP_MAX_DEVICES; device++) {
@@ -355,11 +353,11 @@ void tp_ledger_add_curve(tp_ledger *ledger, tp_curve *curve) {
             tp_curve_add(curve, device, curve->start, memory->live, memory->reserved);
         }
     }
-    pthread_mutex_unlock(&ledger->lock);
+    tp_lock_give(&ledger->lock);
 }
 
 void tp_ledger_remove_curve(tp_ledger *ledger, tp_curve *curve) {
-    pthread_mutex_lock(&ledger->lock);
+    tp_lock_take(&ledger->lock);
     TP_UNLINK(ledger->curves, curve);
-    pthread_mutex_unlock(&ledger->lock);
+    tp_lock_give(&ledger->lock);
 }

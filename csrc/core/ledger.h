@@ -8,6 +8,7 @@
 
 #include "core/blocks.h"
 #include "core/curve.h"
+#include "core/lock.h"
 #include "core/table.h"
 #include "core/timeline.h"
 
@@ -83,7 +84,7 @@ typedef struct {
 } tp_shortage;
 
 typedef struct {
-    pthread_mutex_t lock;
+    tp_lock lock;
     bool enabled;
     uint64_t serial;
     tp_blocks blocks;

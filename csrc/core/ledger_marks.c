@@ -46,7 +46,7 @@ static void extend(tp_ledger *ledger, tp_ledger_mark *mark, const tp_ledger_mark
 
 bool tp_ledger_mark_init(tp_ledger *ledger, tp_ledger_mark *mark, int64_t now) {
     *mark = (tp_ledger_mark){0};
-    pthread_mutex_lock(&ledger->lock);
+    tp_lock_take(&ledger->lock);
     bool ok = TP_RESERVE(mark->owners, mark->capacity, ledger->count + 1);
     if (ok) {
         mark->older = ledger->newest_mark;
@@ -65,18 +65,18 @@ bool tp_ledger_mark_init(tp_ledger *ledger, tp_ledger_mark *mark, int64_t now) {
             memory->peak = (tp_peak){memory->live, memory->reserved, now, mark->serial, NULL};
         }
     }
-    pthread_mutex_unlock(&ledger->lock);
+    tp_lock_give(&ledger->lock);
     return ok;
 }
 
 void tp_ledger_mark_destroy(tp_ledger *ledger, tp_ledger_mark *mark) {
-    pthread_mutex_lock(&ledger->lock);
+    tp_lock_take(&ledger->lock);
     *(mark->newer ? &mark->newer->older : &ledger->newest_mark) = mark->older;
     if (mark->older) {
         mark->older->newer = mark->newer;
         extend(ledger, mark->older, mark);
     }
-    pthread_mutex_unlock(&ledger->lock);
+    tp_lock_give(&ledger->lock);
     free(mark->owners);
 }
 
@@ -100,7 +100,7 @@ static void add_owner_rows(tp_ledger *ledger, const tp_owner *owner, const tp_ma
 void tp_ledger_between(tp_ledger *ledger, const tp_ledger_mark *from, const tp_ledger_mark *to,
                        tp_builder *builder, tp_memory_use uses[TP_MAX_DEVICES]) {
     const tp_ledger_mark *highest[TP_MAX_DEVICES];
-    pthread_mutex_lock(&ledger->lock);
+    tp_lock_take(&ledger->lock);
     for (size_t device = 0; device < TP_MAX_DEVICES; device++) {
         uses[device] = (tp_memory_use){ledger->devices[device].used, from->live[device], {0}};
         highest[device] = from;
@@ -121,11 +121,11 @@ void tp_ledger_between(tp_ledger *ledger, const tp_ledger_mark *from, const tp_l
         }
         add_owner_rows(ledger, owner, &figures, builder);
     }
-    pthread_mutex_unlock(&ledger->lock);
+    tp_lock_give(&ledger->lock);
 }
 
 tp_shortage tp_ledger_shortage(tp_ledger *ledger, tp_builder *builder) {
-    pthread_mutex_lock(&ledger->lock);
+    tp_lock_take(&ledger->lock);
     tp_shortage shortage = ledger->confirmed;
     for (size_t index = 0; index < shortage.count; index++) {
         if (ledger->owners[index].device == shortage.device) {
@@ -133,7 +133,7 @@ tp_shortage tp_ledger_shortage(tp_ledger *ledger, tp_builder *builder) {
                            &(tp_marked_owner){.at_peak = shortage.owners[index]}, builder);
         }
     }
-    pthread_mutex_unlock(&ledger->lock);
+    tp_lock_give(&ledger->lock);
     shortage.owners = NULL;
     shortage.count = 0;
     return shortage;

@@ -45,6 +45,9 @@ tp_origin_slot *tp_origins_claim(tp_origins *origins, uint64_t key) {
             chosen = slot;
         }
     }
+    /* Ids mostly rise by the same step. */
+    __builtin_prefetch(probe(origins, key + (key - origins->last_key), 0), 1);
+    origins->last_key = key;
     chosen->key = key;
     chosen->age = ++origins->clock;
     chosen->occupied = true;

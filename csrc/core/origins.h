@@ -29,6 +29,7 @@ typedef struct {
 /* Zeroed memory is an empty table. It does not lock. */
 typedef struct {
     tp_origin_slot *slots;
+    uint64_t last_key;
     uint32_t clock;
 } tp_origins;
 

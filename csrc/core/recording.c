@@ -122,13 +122,13 @@ void tp_recording_close(tp_recording *recording) {
 }
 
 static void read_live_bytes(tp_ledger *ledger, int64_t *cpu, int64_t *fullest_gpu) {
-    pthread_mutex_lock(&ledger->lock);
+    tp_lock_take(&ledger->lock);
     *cpu = ledger->devices[TP_CPU].live;
     *fullest_gpu = 0;
     for (size_t device = TP_CPU + 1; device < TP_MAX_DEVICES; device++) {
         *fullest_gpu = tp_max(*fullest_gpu, ledger->devices[device].live);
     }
-    pthread_mutex_unlock(&ledger->lock);
+    tp_lock_give(&ledger->lock);
 }
 
 static void end_step(tp_recording *recording, int64_t now, tp_step_source source, uint64_t maker) {
@@ -237,12 +237,12 @@ size_t tp_recording_steps(tp_recording *recording, tp_step *steps, int64_t *firs
 }
 
 bool tp_recording_curve(tp_recording *recording, int device, tp_curve_point *points) {
-    pthread_mutex_lock(&recording->engine->ledger.lock);
+    tp_lock_take(&recording->engine->ledger.lock);
     const tp_curve_point *known = recording->curve.points[device];
     if (known) {
         memcpy(points, known, TP_CURVE_POINTS * sizeof *points);
     }
-    pthread_mutex_unlock(&recording->engine->ledger.lock);
+    tp_lock_give(&recording->engine->ledger.lock);
     return known != NULL;
 }
 

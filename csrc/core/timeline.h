@@ -78,6 +78,7 @@ static inline void tp_timeline_add(tp_timeline *timeline, tp_lane *lane, tp_even
     }
     uint32_t count = TP_LOAD(&lane->chunk->count);
     lane->chunk->events[count] = event;
+    __builtin_prefetch(&lane->chunk->events[(count + 3) % TP_EVENTS_PER_CHUNK], 1, 0);
     TP_PUBLISH(&lane->chunk->count, count + 1);
 }
 

@@ -34,7 +34,7 @@ static tp_node *new_node(tp_forest *forest, tp_node *parent, const tp_label *lab
         }
         if (*chunk) {
             node = tp_forest_node(forest, id);
-            *node = (tp_node){.id = id, .label = *label, .parent = parent};
+            *node = (tp_node){.id = id, .successor = id, .label = *label, .parent = parent};
             node->module = parent ? parent->module : NULL;
             if (label->kind == TP_KIND_MODULE) {
                 node->module = node;
@@ -52,6 +52,7 @@ bool tp_tree_init(tp_tree *tree, tp_forest *forest, const tp_name *name, int32_t
     tree->forest = forest;
     tree->root = new_node(forest, NULL, &root, TP_MAX_NODES);
     tree->overflow = tree->root ? new_node(forest, tree->root, &overflow, TP_MAX_NODES) : NULL;
+    tree->latest = tree->expected = tree->root;
     return tree->overflow != NULL;
 }
 
@@ -68,15 +69,21 @@ static uint32_t name_dtype(tp_names *names, const tp_formula *formula, const tp_
     return dtype ? tp_intern(names, dtype->name)->id : 0;
 }
 
-tp_node *tp_tree_grow(tp_tree *tree, tp_node *parent, tp_label label, const tp_inputs *inputs) {
+/* The key of the siblings that differ only in their shapes. */
+static uint64_t family_key(const tp_node *parent, const tp_label *label) {
+    uint64_t key = tp_mix(label->name->hash, tp_pair(parent->id, label->site.stack));
+    return tp_mix(key, tp_pair((uint32_t)label->tag, ((uint32_t)label->kind << 8) | label->phase));
+}
+
+static tp_node *grow(tp_tree *tree, tp_node *parent, tp_label label, const tp_inputs *inputs) {
     tp_names *names = tree->forest->names;
     bool named_region = label.kind == TP_KIND_REGION && label.name != names->other;
     if (named_region && parent->region_children >= TP_MAX_REGIONS_PER_PARENT) {
         label.name = names->other;
         label.site = (tp_site){0};
-        return tp_tree_child(tree, parent, &label, NULL);
+        return tp_tree_search(tree, parent, &label, NULL);
     }
-    uint64_t family = tp_family_key(parent, &label);
+    uint64_t family = family_key(parent, &label);
     tp_node *eldest = tp_map_get(&tree->children, family + FAMILY_KEY).pointer;
     bool own_shapes = label.shapes_hash & 1;
     if (own_shapes && inputs) {
@@ -85,7 +92,7 @@ tp_node *tp_tree_grow(tp_tree *tree, tp_node *parent, tp_label label, const tp_i
     if (own_shapes && eldest && eldest->shape_variants >= TP_MAX_SHAPES_PER_OP) {
         label.shapes_hash = tp_pair(label.dtype, OTHER_SHAPES); /* the roofline needs the type */
         label.shapes = names->other->id;
-        return tp_tree_child(tree, parent, &label, NULL);
+        return tp_tree_search(tree, parent, &label, NULL);
     }
     uint32_t limit = TP_MAX_NODES - NODES_KEPT_FOR_ROOTS;
     if (own_shapes && inputs && TP_LOAD(&tree->forest->count) < limit) {
@@ -108,22 +115,32 @@ tp_node *tp_tree_grow(tp_tree *tree, tp_node *parent, tp_label label, const tp_i
     return node;
 }
 
+tp_node *tp_tree_search(tp_tree *tree, tp_node *parent, const tp_label *label,
+                        const tp_inputs *inputs) {
+    uint64_t key = family_key(parent, label) + label->shapes_hash;
+    tp_node *child = tp_map_get(&tree->children, key).pointer;
+    return child ? child : grow(tree, parent, *label, inputs);
+}
+
 tp_node *tp_tree_mirror_modules(tp_tree *tree, tp_node *base, const tp_node *module,
                                 tp_phase phase) {
     if (!module) {
         return base;
     }
     uint64_t key = tp_mix(tp_mix(MIRROR_SEED, phase), tp_pair(base->id, module->id));
-    tp_node *mirror = tp_map_get(&tree->children, key).pointer;
+    tp_node *mirror =
+        key == tree->last_mirror_key ? tree->last_mirror : tp_map_get(&tree->children, key).pointer;
     if (!mirror) {
         tp_node *parent = tp_tree_mirror_modules(tree, base, module->parent->module, phase);
         tp_label label = module->label;
         label.phase = (uint8_t)phase;
-        mirror = tp_tree_child(tree, parent, &label, NULL);
+        mirror = tp_tree_search(tree, parent, &label, NULL);
         if (mirror != tree->overflow) {
             tp_map_put(&tree->children, key, (tp_value){.pointer = mirror});
         }
     }
+    tree->last_mirror_key = key;
+    tree->last_mirror = mirror;
     return mirror;
 }
 

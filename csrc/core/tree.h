@@ -49,8 +49,11 @@ typedef struct tp_node {
     tp_label label;
     struct tp_node *parent;
     struct tp_node *module; /* the nearest one, this node included */
+    uint32_t successor;     /* the id of the node that was looked up after this one last time */
     uint32_t first_owner;   /* the memory ledger's, under its lock */
 } tp_node;
+
+_Static_assert(sizeof(tp_node) == 128, "a node is two cache lines");
 
 /* All the trees' nodes. */
 typedef struct {
@@ -65,6 +68,10 @@ typedef struct {
     tp_node *root;
     tp_node *overflow; /* stands for every node that there was no room for */
     tp_map children;
+    tp_node *latest;   /* the last node looked up */
+    tp_node *expected; /* its successor, which is on its way into the cache */
+    uint64_t last_mirror_key;
+    tp_node *last_mirror;
 } tp_tree;
 
 void tp_forest_init(tp_forest *forest, tp_names *names);
@@ -77,21 +84,28 @@ static inline tp_node *tp_forest_node(const tp_forest *forest, uint32_t id) {
 bool tp_tree_init(tp_tree *tree, tp_forest *forest, const tp_name *name, int32_t thread_id);
 void tp_tree_destroy(tp_tree *tree);
 
-/* The key of the siblings that differ only in their shapes. */
-static inline uint64_t tp_family_key(const tp_node *parent, const tp_label *label) {
-    uint64_t key = tp_mix(label->name->hash, tp_pair(parent->id, label->site.stack));
-    return tp_mix(key, tp_pair((uint32_t)label->tag, ((uint32_t)label->kind << 8) | label->phase));
-}
-
-tp_node *tp_tree_grow(tp_tree *tree, tp_node *parent, tp_label label, const tp_inputs *inputs);
+tp_node *tp_tree_search(tp_tree *tree, tp_node *parent, const tp_label *label,
+                        const tp_inputs *inputs);
 
 /* Finds or makes a child; never null. `inputs` gives a new node its shapes, if the label has only
- * their hash. */
+ * their hash. Programs repeat themselves, so the node that came next last time is tried first:
+ * a search misses the cache twice, which costs more than all the rest of an event. */
 static inline tp_node *tp_tree_child(tp_tree *tree, tp_node *parent, const tp_label *label,
                                      const tp_inputs *inputs) {
-    uint64_t key = tp_family_key(parent, label) + label->shapes_hash;
-    tp_node *child = tp_map_get(&tree->children, key).pointer;
-    return TP_LIKELY(child) ? child : tp_tree_grow(tree, parent, *label, inputs);
+    tp_node *child = tree->expected;
+    const tp_label *guess = &child->label;
+    if (TP_UNLIKELY(child->parent != parent || guess->name != label->name ||
+                    guess->shapes_hash != label->shapes_hash ||
+                    guess->site.stack != label->site.stack || guess->tag != label->tag ||
+                    guess->kind != label->kind || guess->phase != label->phase)) {
+        child = tp_tree_search(tree, parent, label, inputs);
+        tree->latest->successor = child->id;
+    }
+    tree->latest = child;
+    tree->expected = tp_forest_node(tree->forest, child->successor);
+    __builtin_prefetch(tree->expected->counters, 1);
+    __builtin_prefetch(&tree->expected->label);
+    return child;
 }
 
 /* Repeats under `base` the modules from the outermost down to `module`, which may be null or of

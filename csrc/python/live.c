@@ -3,10 +3,10 @@
 #include "cuda/api_calls.h"
 #include "cuda/positions.h"
 
+#include <linux/membarrier.h>
 #include <sched.h>
 #include <sys/prctl.h>
 #include <sys/syscall.h>
-#include <time.h>
 #include <unistd.h>
 
 /* A thread is busy while it uses the engine. Stopping takes the engine away and then waits for
@@ -27,18 +27,13 @@ static struct {
     uint64_t generation;
     _Atomic(const tp_bridge *) bridge;
     _Atomic bool push_positions;
+    _Atomic bool stop_fences_all; /* by membarrier, which spares every event a fence */
     pthread_mutex_t seats_lock;
     seat *seats;
     pthread_key_t exit_key;
 } live = {.seats_lock = PTHREAD_MUTEX_INITIALIZER};
 
 static _Thread_local seat own_seat;
-
-int64_t tp_now(void) {
-    struct timespec time;
-    clock_gettime(CLOCK_MONOTONIC, &time);
-    return ((int64_t)time.tv_sec * 1000000000) + time.tv_nsec;
-}
 
 tp_engine *tp_live_engine(void) { return TP_ACQUIRE(&live.engine); }
 uint64_t tp_live_generation(void) { return live.generation; }
@@ -67,11 +62,23 @@ static inline tp_engine *sit(seat *self) {
     if (TP_UNLIKELY(self->state != SEAT_LISTED) && !list_seat(self)) {
         return NULL;
     }
-    atomic_exchange(&self->busy, true);
-    return atomic_load(&live.engine);
+    TP_STORE(&self->busy, true);
+    if (TP_LIKELY(TP_LOAD(&live.stop_fences_all))) {
+        atomic_signal_fence(memory_order_seq_cst);
+    } else {
+        atomic_thread_fence(memory_order_seq_cst);
+    }
+    return TP_ACQUIRE(&live.engine);
 }
 
 static inline void rise(seat *self) { TP_PUBLISH(&self->busy, false); }
+
+static inline void follow_autograd(tp_thread *thread) {
+    const tp_bridge *bridge = TP_ACQUIRE(&live.bridge);
+    if (TP_LIKELY(bridge)) {
+        tp_note_sequence(thread, bridge->next_sequence());
+    }
+}
 
 static void join(seat *self, tp_engine *engine) {
     char name[17] = "";
@@ -79,6 +86,11 @@ static void join(seat *self, tp_engine *engine) {
     self->generation = live.generation;
     self->api_text = NULL;
     self->thread = tp_engine_add_thread(engine, (int32_t)syscall(SYS_gettid), name);
+    const tp_bridge *bridge = TP_ACQUIRE(&live.bridge);
+    if (self->thread && bridge) {
+        TP_STORE(&self->thread->torch_id, bridge->thread_id());
+        follow_autograd(self->thread);
+    }
 }
 
 static inline tp_thread *sit_with_thread(seat *self) {
@@ -93,16 +105,6 @@ static inline tp_thread *sit_with_thread(seat *self) {
         tp_tally_add(&engine->tallies, TP_TALLY_CAPPED_THREADS, 1);
     }
     return self->thread;
-}
-
-static inline void follow_autograd(tp_thread *thread) {
-    const tp_bridge *bridge = TP_ACQUIRE(&live.bridge);
-    if (TP_LIKELY(bridge)) {
-        if (TP_UNLIKELY(thread->sequence < 0)) {
-            TP_STORE(&thread->torch_id, bridge->thread_id());
-        }
-        tp_note_sequence(thread, bridge->next_sequence());
-    }
 }
 
 static inline void follow_position(seat *self, const tp_thread *thread) {
@@ -124,7 +126,11 @@ void tp_live_done(void) { rise(find_seat()); }
 
 static inline bool enter_named(seat *self, tp_thread *thread, const tp_name *name,
                                const tp_entry *entry) {
-    follow_autograd(thread);
+    if (entry->scope != TP_SCOPE_OP) {
+        follow_autograd(thread);
+    } else if (entry->sequence >= 0) {
+        tp_note_sequence(thread, entry->sequence);
+    }
     bool entered = tp_enter(thread, tp_now(), name, entry);
     follow_position(self, thread);
     return entered;
@@ -153,16 +159,21 @@ static void enter(const char *text, const tp_entry *entry) {
 static inline bool leave_here(seat *self, tp_thread *thread, uintptr_t token, bool aborted) {
     bool found = false;
     if (TP_LIKELY(thread)) {
-        follow_autograd(thread);
+        if (!(thread->top->flags & TP_FRAME_UNNUMBERED)) {
+            follow_autograd(thread);
+        }
         found = tp_leave(thread, tp_now(), token, aborted);
     }
     follow_position(self, thread);
     return found;
 }
 
-static void leave(uintptr_t token, bool aborted) {
+static void leave(uintptr_t token) {
     seat *self = find_seat();
-    leave_here(self, sit_with_thread(self), token, aborted);
+    tp_thread *thread = sit_with_thread(self);
+    bool outcome_matters =
+        thread && ((thread->top->flags & TP_FRAME_HAS_WORK) || thread->shortage_suspected);
+    leave_here(self, thread, token, outcome_matters && TP_ACQUIRE(&live.bridge)->unwinding());
     rise(self);
 }
 
@@ -190,7 +201,9 @@ static void allocate(int device, uintptr_t address, int64_t bytes) {
     seat *self = find_seat();
     tp_thread *thread = sit_with_thread(self);
     if (TP_LIKELY(thread)) {
-        follow_autograd(thread);
+        if (thread->top->node->label.phase == TP_PHASE_OTHER) {
+            follow_autograd(thread); /* there, that tells activations from temporaries */
+        }
         tp_ledger_allocate(&thread->engine->ledger, tp_now(), device, address, bytes,
                            tp_current_purpose(thread));
     }
@@ -322,6 +335,7 @@ static void on_fork_in_child(void) {
 }
 
 bool tp_live_init(void) {
+    tp_calibrate_clock();
     return pthread_key_create(&live.exit_key, on_thread_exit) == 0 &&
            pthread_atfork(NULL, NULL, on_fork_in_child) == 0;
 }
@@ -329,6 +343,9 @@ bool tp_live_init(void) {
 bool tp_live_start(void (*on_shortage)(void)) {
     tp_engine *engine = tp_engine_new();
     if (engine) {
+        tp_calibrate_clock();
+        TP_STORE(&live.stop_fences_all,
+                 syscall(SYS_membarrier, MEMBARRIER_CMD_REGISTER_PRIVATE_EXPEDITED, 0) == 0);
         engine->on_shortage = on_shortage;
         live.generation++;
         atomic_store(&live.engine, engine);
@@ -340,6 +357,9 @@ void tp_live_stop(void) {
     tp_engine *engine = atomic_exchange(&live.engine, NULL);
     if (!engine) {
         return;
+    }
+    if (TP_LOAD(&live.stop_fences_all)) {
+        syscall(SYS_membarrier, MEMBARRIER_CMD_PRIVATE_EXPEDITED, 0);
     }
     pthread_mutex_lock(&live.seats_lock);
     for (const seat *other = live.seats; other; other = other->next) {

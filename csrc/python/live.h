@@ -1,15 +1,14 @@
-/* The one engine that live recordings share, with its clock and its threads. */
+/* The one engine that live recordings share, and its threads. */
 #ifndef TP_PYTHON_LIVE_H
 #define TP_PYTHON_LIVE_H
 
 #include "core/calls.h"
 #include "core/entrance.h"
 #include "cuda/collector.h"
+#include "python/clock.h"
 
 extern const tp_entrance tp_live_entrance;
 extern const tp_collector_host tp_live_collector_host;
-
-int64_t tp_now(void);
 
 /* Once per process. */
 bool tp_live_init(void);
