@@ -79,8 +79,10 @@ def isolated(test):
 
 
 def run_python(code, *, cwd=None, status=0, **environment):
+    """Runs source text, or the script at a path."""
+    program = [code] if isinstance(code, Path) else ["-c", textwrap.dedent(code)]
     result = subprocess.run(
-        [sys.executable, "-X", "faulthandler", "-c", textwrap.dedent(code)],
+        [sys.executable, "-X", "faulthandler", *program],
         env={**os.environ, **environment},
         cwd=cwd,
         capture_output=True,

@@ -13,7 +13,7 @@ const tp_name *tp_thread_look_up(tp_thread *thread, const char *text, tp_scope s
         tp_intern_text(names, text, length, users_own ? TP_NAME_SPARE : TP_NAME_NEEDED);
     if (name == names->other && users_own &&
         thread->top->node->region_children < TP_MAX_REGIONS_PER_PARENT) {
-        name = tp_intern_text(names, text, length, TP_NAME_NEEDED);
+        name = tp_intern_text(names, text, length, TP_NAME_WANTED);
     }
     return name;
 }

@@ -51,9 +51,9 @@ static const tp_name *find(const tp_names *names, const char *text, size_t lengt
 
 static const tp_name *insert(tp_names *names, const char *text, size_t length, uint64_t hash,
                              size_t slot, tp_name_need need) {
-    uint32_t share = need == TP_NAME_SPARE ? 2 : 1;
     uint32_t id = TP_LOAD(&names->count);
-    if (id >= TP_MAX_NAMES / share || names->bytes + length > TP_MAX_NAMES_BYTES / share) {
+    if (id >= TP_MAX_NAMES / 4 * need ||
+        names->bytes + length > (size_t)TP_MAX_NAMES_BYTES / 4 * need) {
         return NULL;
     }
     tp_name *name = malloc(sizeof(tp_name) + length + 1);

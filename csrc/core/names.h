@@ -45,8 +45,9 @@ typedef struct {
     tp_tallies *tallies;
 } tp_names;
 
-/* A program can make up spare names without end, so they get only half of the table. */
-typedef enum { TP_NAME_NEEDED, TP_NAME_SPARE } tp_name_need;
+/* How many quarters of the table a name may fill. A program can make up regions, shapes and
+ * stacks without end, and they must leave room for modules, operators and kernels. */
+typedef enum { TP_NAME_SPARE = 2, TP_NAME_WANTED = 3, TP_NAME_NEEDED = 4 } tp_name_need;
 
 bool tp_names_init(tp_names *names, tp_tallies *tallies);
 void tp_names_destroy(tp_names *names);

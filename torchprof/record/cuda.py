@@ -33,13 +33,26 @@ def when_initialized(callback: Callable[[], None]) -> None:
     torch.cuda._lazy_call(callback)
 
 
-def is_capturing() -> bool:
+def _is_capturing() -> bool:
     # The question itself would make a context on a device that has none.
     return bool(
         torch.cuda.is_initialized()
         and torch._C._cuda_hasPrimaryContext(torch.cuda.current_device())  # type: ignore[attr-defined]
         and torch.cuda.is_current_stream_capturing()
     )
+
+
+def _has_driver() -> bool:
+    try:
+        _core.load_driver(DRIVER)
+    except OSError:
+        return False
+    return True
+
+
+def synchronize() -> bool:
+    """False during a graph capture, which waiting would break, and after a CUDA error."""
+    return _has_driver() and not _is_capturing() and _core.synchronize_gpus()
 
 
 def cupti_paths() -> list[str]:
@@ -86,8 +99,7 @@ class Collector:
         self.attached = True
 
     def synchronize(self) -> bool:
-        """False during a graph capture, which waiting would break, and after a CUDA error."""
-        return self.attached and not is_capturing() and _core.synchronize_gpus()
+        return self.attached and synchronize()
 
     def detach(self, finalize: bool, synchronized: bool) -> str | None:
         """Returns what stays behind, if anything."""
@@ -101,8 +113,4 @@ class Collector:
 
 def describe_gpus() -> tuple[Gpu, ...]:
     """Those that the program has used."""
-    try:
-        _core.load_driver(DRIVER)
-    except OSError:
-        return ()
-    return tuple(Gpu(*facts) for facts in _core.describe_gpus())
+    return tuple(Gpu(*facts) for facts in _core.describe_gpus()) if _has_driver() else ()

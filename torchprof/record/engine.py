@@ -146,8 +146,8 @@ class Engine:
 
     def synchronize(self) -> None:
         """Waits for the GPUs, whether or not their work is being recorded."""
-        if not self.collector.synchronize() and self.cuda_ready and not cuda.is_capturing():
-            torch.cuda.synchronize()  # which also raises the error of a failed kernel
+        if self.cuda_ready:
+            cuda.synchronize()
 
     def flush_gpu(self) -> None:
         try:

@@ -1,0 +1,377 @@
+/* A stand-in for libcupti and the driver, built from NVIDIA's headers. Tests make it replay
+ * records that were captured on a GPU, and inject its faults. It proves logic, nothing more. */
+#include <cuda.h>
+#include <cupti_activity.h>
+#include <cupti_callbacks.h>
+#include <cupti_version.h>
+#include <pthread.h>
+#include <stdbool.h>
+#include <stdio.h>
+#include <string.h>
+#include <time.h>
+
+// NOLINTBEGIN(misc-use-internal-linkage,readability-inconsistent-declaration-parameter-name)
+// NOLINTBEGIN(readability-non-const-parameter,performance-no-int-to-ptr)
+
+enum { SLOT_BYTES = 256, KINDS = 128, MAX_PUSHED = 8 }; /* every record takes one slot */
+
+static const char *const CALLS[] = {
+    NULL,
+    "cuLaunchKernel",
+    "cuMemcpyHtoDAsync_v2",
+    "cuMemsetD8Async_ptsz",
+    "cuGraphLaunch",
+    "cuStreamBeginCapture_v2",
+    "cuStreamEndCapture",
+    "cuLaunchHostFunc",
+    "cuMemAlloc_v2",
+};
+enum { CALL_COUNT = sizeof CALLS / sizeof *CALLS };
+
+/* Tests read and set this through ctypes, so its fields are all of one type. */
+struct {
+    int64_t version, slot_taken, ticks_per_ns, dropped, next_correlation, withhold;
+    int64_t subscribed, kinds_enabled, finalized, synchronized, pushed;
+} standin = {.version = CUPTI_API_VERSION, .ticks_per_ns = 1, .next_correlation = 1};
+char standin_failing[64];
+
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static CUpti_CallbackFunc subscriber;
+static bool callback_enabled[CALL_COUNT], call_recorded[CALL_COUNT], kind_enabled[KINDS];
+static CUpti_BuffersCallbackRequestFunc request;
+static CUpti_BuffersCallbackCompleteFunc complete;
+static uint8_t *buffer;
+static size_t buffer_size, buffer_used;
+static _Thread_local uint64_t pushed[MAX_PUSHED];
+static _Thread_local int pushed_count;
+
+#define MAY_FAIL()                                                                                 \
+    if (strcmp(standin_failing, __func__) == 0)                                                    \
+    return CUPTI_ERROR_UNKNOWN
+
+uint64_t standin_time(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_REALTIME, &now);
+    return (((uint64_t)now.tv_sec * 1000000000) + (uint64_t)now.tv_nsec) *
+           (uint64_t)standin.ticks_per_ns;
+}
+
+static void hand_over(void) {
+    if (buffer) {
+        complete(NULL, 0, buffer, buffer_size, buffer_used);
+        buffer = NULL;
+    }
+}
+
+void standin_end_buffer(void) {
+    pthread_mutex_lock(&lock);
+    hand_over();
+    pthread_mutex_unlock(&lock);
+}
+
+static void write_record(const void *record, size_t size) {
+    pthread_mutex_lock(&lock);
+    if (kind_enabled[((const CUpti_Activity *)record)->kind]) {
+        if (buffer && buffer_used + SLOT_BYTES > buffer_size) {
+            hand_over();
+        }
+        if (!buffer) {
+            size_t most = 0;
+            request(&buffer, &buffer_size, &most);
+            buffer_used = 0;
+        }
+        memcpy(buffer + buffer_used, record, size);
+        buffer_used += SLOT_BYTES;
+    }
+    pthread_mutex_unlock(&lock);
+}
+
+typedef struct {
+    uint64_t start, end, graph_node, correlation, device, stream;
+    const char *name;
+} changes;
+
+#define APPLY(record, change)                                                                      \
+    (record).start = (change)->start, (record).end = (change)->end,                                \
+    (record).graphNodeId = (change)->graph_node, (record).deviceId = (uint32_t)(change)->device,   \
+    (record).streamId = (uint32_t)(change)->stream,                                                \
+    (record).correlationId = (uint32_t)(change)->correlation
+
+void standin_replay(const void *captured, size_t size, const changes *change) {
+    union {
+        CUpti_Activity any;
+        CUpti_ActivityKernel10 kernel;
+        CUpti_ActivityMemcpy6 copy;
+        CUpti_ActivityMemset4 fill;
+        uint8_t bytes[SLOT_BYTES];
+    } record;
+    memcpy(&record, captured, size);
+    if (record.any.kind == CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL) {
+        APPLY(record.kernel, change);
+        record.kernel.name = change->name;
+    } else if (record.any.kind == CUPTI_ACTIVITY_KIND_MEMCPY) {
+        APPLY(record.copy, change);
+        record.copy.runtimeCorrelationId = 0;
+    } else {
+        APPLY(record.fill, change);
+    }
+    write_record(&record, size);
+}
+
+void standin_graph_node(uint64_t node, uint64_t original) {
+    CUpti_GraphData graph = {.node = (CUgraphNode)node, .originalNode = (CUgraphNode)original};
+    CUpti_ResourceData resource = {.resourceDescriptor = &graph};
+    if (subscriber) {
+        subscriber(NULL, CUPTI_CB_DOMAIN_RESOURCE,
+                   original ? CUPTI_CBID_RESOURCE_GRAPHNODE_CLONED
+                            : CUPTI_CBID_RESOURCE_GRAPHNODE_CREATED,
+                   &resource);
+    }
+}
+
+/* One call of the driver, which makes a graph's node if one is given. Returns its correlation id.
+ */
+uint32_t standin_call(const char *name, uint64_t graph_node) {
+    uint32_t id = 1;
+    while (id < CALL_COUNT - 1 && strcmp(CALLS[id], name) != 0) {
+        id++;
+    }
+    uint64_t scratch = 0;
+    CUresult result = CUDA_SUCCESS;
+    CUpti_CallbackData data = {.callbackSite = CUPTI_API_ENTER,
+                               .functionName = CALLS[id],
+                               .functionReturnValue = &result,
+                               .correlationData = &scratch,
+                               .correlationId = (uint32_t)__atomic_fetch_add(
+                                   &standin.next_correlation, 7, __ATOMIC_RELAXED)};
+    CUpti_ActivityAPI call = {.kind = CUPTI_ACTIVITY_KIND_DRIVER,
+                              .cbid = id,
+                              .start = standin_time(),
+                              .correlationId = data.correlationId};
+    if (subscriber && callback_enabled[id]) {
+        subscriber(NULL, CUPTI_CB_DOMAIN_DRIVER_API, id, &data);
+        if (graph_node) {
+            standin_graph_node(graph_node, 0);
+        }
+        data.callbackSite = CUPTI_API_EXIT;
+        subscriber(NULL, CUPTI_CB_DOMAIN_DRIVER_API, id, &data);
+    }
+    if (call_recorded[id] && pushed_count) {
+        CUpti_ActivityExternalCorrelation pair = {.kind = CUPTI_ACTIVITY_KIND_EXTERNAL_CORRELATION,
+                                                  .externalKind =
+                                                      CUPTI_EXTERNAL_CORRELATION_KIND_CUSTOM2,
+                                                  .externalId = pushed[pushed_count - 1],
+                                                  .correlationId = data.correlationId};
+        write_record(&pair, sizeof pair);
+    }
+    if (call_recorded[id]) {
+        call.end = standin_time();
+        write_record(&call, sizeof call);
+    }
+    return data.correlationId;
+}
+
+void standin_fail_fatally(void) {
+    CUpti_StateData state = {.notification = {CUPTI_ERROR_UNKNOWN, "an injected fault"}};
+    subscriber(NULL, CUPTI_CB_DOMAIN_STATE, CUPTI_CBID_STATE_FATAL_ERROR, &state);
+}
+
+static void set_kind(CUpti_ActivityKind kind, bool enabled) {
+    pthread_mutex_lock(&lock);
+    standin.kinds_enabled += (int)enabled - (int)kind_enabled[kind];
+    kind_enabled[kind] = enabled;
+    if (kind == CUPTI_ACTIVITY_KIND_DRIVER) {
+        memset(call_recorded, enabled, sizeof call_recorded);
+    }
+    pthread_mutex_unlock(&lock);
+}
+
+CUptiResult cuptiActivityEnable(CUpti_ActivityKind kind) {
+    MAY_FAIL();
+    set_kind(kind, true);
+    return CUPTI_SUCCESS;
+}
+
+CUptiResult cuptiActivityDisable(CUpti_ActivityKind kind) {
+    set_kind(kind, false);
+    return CUPTI_SUCCESS;
+}
+
+CUptiResult cuptiActivityEnableDriverApi(CUpti_CallbackId id, uint8_t enable) {
+    call_recorded[id] = enable;
+    return CUPTI_SUCCESS;
+}
+
+CUptiResult cuptiActivityEnableRuntimeApi(CUpti_CallbackId id, uint8_t enable) {
+    (void)id, (void)enable;
+    return CUPTI_SUCCESS;
+}
+
+CUptiResult cuptiActivityFlushAll(uint32_t flags) {
+    if (!standin.withhold || (flags & CUPTI_ACTIVITY_FLAG_FLUSH_FORCED)) {
+        standin_end_buffer();
+    }
+    return CUPTI_SUCCESS;
+}
+
+CUptiResult cuptiActivityGetNextRecord(uint8_t *bytes, size_t used, CUpti_Activity **record) {
+    uint8_t *next = *record ? (uint8_t *)*record + SLOT_BYTES : bytes;
+    *record = (CUpti_Activity *)next;
+    return next < bytes + used ? CUPTI_SUCCESS : CUPTI_ERROR_MAX_LIMIT_REACHED;
+}
+
+CUptiResult cuptiActivityGetNumDroppedRecords(CUcontext context, uint32_t stream, size_t *dropped) {
+    (void)context, (void)stream;
+    *dropped = (size_t)__atomic_exchange_n(&standin.dropped, 0, __ATOMIC_RELAXED);
+    return CUPTI_SUCCESS;
+}
+
+CUptiResult cuptiActivityPushExternalCorrelationId(CUpti_ExternalCorrelationKind kind,
+                                                   uint64_t id) {
+    (void)kind;
+    pushed[pushed_count++] = id;
+    __atomic_fetch_add(&standin.pushed, 1, __ATOMIC_RELAXED);
+    return CUPTI_SUCCESS;
+}
+
+CUptiResult cuptiActivityPopExternalCorrelationId(CUpti_ExternalCorrelationKind kind,
+                                                  uint64_t *id) {
+    (void)kind;
+    *id = pushed[--pushed_count];
+    __atomic_fetch_sub(&standin.pushed, 1, __ATOMIC_RELAXED);
+    return CUPTI_SUCCESS;
+}
+
+CUptiResult cuptiActivityRegisterCallbacks(CUpti_BuffersCallbackRequestFunc on_request,
+                                           CUpti_BuffersCallbackCompleteFunc on_complete) {
+    MAY_FAIL();
+    request = on_request;
+    complete = on_complete;
+    return CUPTI_SUCCESS;
+}
+
+CUptiResult cuptiEnableCallback(uint32_t enable, CUpti_SubscriberHandle handle,
+                                CUpti_CallbackDomain domain, CUpti_CallbackId id) {
+    (void)handle;
+    MAY_FAIL();
+    if (domain == CUPTI_CB_DOMAIN_DRIVER_API) {
+        callback_enabled[id] = enable;
+    }
+    return CUPTI_SUCCESS;
+}
+
+CUptiResult cuptiFinalize(void) {
+    standin.finalized++;
+    return CUPTI_SUCCESS;
+}
+
+CUptiResult cuptiGetCallbackName(CUpti_CallbackDomain domain, uint32_t id, const char **name) {
+    bool known = domain == CUPTI_CB_DOMAIN_DRIVER_API && id > 0 && id < CALL_COUNT;
+    *name = known ? CALLS[id] : NULL;
+    return known ? CUPTI_SUCCESS : CUPTI_ERROR_INVALID_PARAMETER;
+}
+
+CUptiResult cuptiGetGraphNodeId(CUgraphNode node, uint64_t *id) {
+    *id = (uint64_t)node;
+    return CUPTI_SUCCESS;
+}
+
+CUptiResult cuptiGetResultString(CUptiResult result, const char **text) {
+    *text = result == CUPTI_SUCCESS ? "CUPTI_SUCCESS" : "CUPTI_ERROR_UNKNOWN";
+    return CUPTI_SUCCESS;
+}
+
+CUptiResult cuptiGetTimestamp(uint64_t *timestamp) {
+    *timestamp = standin_time();
+    return CUPTI_SUCCESS;
+}
+
+CUptiResult cuptiGetVersion(uint32_t *version) {
+    *version = (uint32_t)standin.version;
+    return CUPTI_SUCCESS;
+}
+
+CUptiResult cuptiSubscribe(CUpti_SubscriberHandle *handle, CUpti_CallbackFunc callback,
+                           void *data) {
+    (void)data;
+    MAY_FAIL();
+    if (standin.slot_taken || standin.subscribed) {
+        return CUPTI_ERROR_MULTIPLE_SUBSCRIBERS_NOT_SUPPORTED;
+    }
+    *handle = (CUpti_SubscriberHandle)&standin;
+    subscriber = callback;
+    standin.subscribed = true;
+    return CUPTI_SUCCESS;
+}
+
+CUptiResult cuptiUnsubscribe(CUpti_SubscriberHandle handle) {
+    (void)handle;
+    subscriber = NULL;
+    standin.subscribed = false;
+    memset(callback_enabled, 0, sizeof callback_enabled);
+    return CUPTI_SUCCESS;
+}
+
+/* The driver has three GPUs, of which the program uses the first two. */
+
+CUresult cuDeviceGetCount(int *count) {
+    *count = 3;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuDeviceGet(CUdevice *device, int ordinal) {
+    *device = ordinal;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuDevicePrimaryCtxGetState(CUdevice device, unsigned *flags, int *active) {
+    *flags = 0;
+    *active = device < 2;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice device) {
+    *context = (CUcontext)&standin;
+    return device < 2 ? CUDA_SUCCESS : CUDA_ERROR_INVALID_DEVICE;
+}
+
+CUresult cuDevicePrimaryCtxRelease(CUdevice device) {
+    (void)device;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuCtxPushCurrent(CUcontext context) {
+    (void)context;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuCtxPopCurrent(CUcontext *context) {
+    (void)context;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuCtxSynchronize(void) {
+    standin.synchronized++;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuDeviceGetName(char *name, int room, CUdevice device) {
+    (void)device;
+    snprintf(name, (size_t)room, "NVIDIA H100 80GB HBM3");
+    return CUDA_SUCCESS;
+}
+
+CUresult cuDeviceTotalMem(size_t *bytes, CUdevice device) {
+    (void)device;
+    *bytes = (size_t)80 << 30;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute which, CUdevice device) {
+    (void)device;
+    *value = which == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR ? 9 : 0;
+    return CUDA_SUCCESS;
+}
+
+// NOLINTEND(readability-non-const-parameter,performance-no-int-to-ptr)
+// NOLINTEND(misc-use-internal-linkage,readability-inconsistent-declaration-parameter-name)

@@ -1,0 +1,105 @@
+import json
+import zipfile
+
+import pytest
+import torch
+
+from tests.support import read_trace, run_python, small_model
+from torchprof import ProfileFileError, Profiler, load
+from torchprof.data import tprof
+
+
+@pytest.fixture(scope="module")
+def profile():
+    model = small_model()
+    with Profiler(with_stack=True) as profiler:
+        for _ in range(5):
+            model(torch.ones(8, 32)).sum().backward()
+    return profiler.profile
+
+
+@pytest.fixture
+def path(profile, tmp_path):
+    profile.save(tmp_path / "saved.tprof")
+    return tmp_path / "saved.tprof"
+
+
+def rewrite(path, change):
+    with zipfile.ZipFile(path) as archive:
+        members = {name: archive.read(name) for name in archive.namelist()}
+    document = json.loads(members["profile.json"])
+    change(document)
+    with zipfile.ZipFile(path, "w") as archive:
+        for name, content in (members | {"profile.json": json.dumps(document)}).items():
+            archive.writestr(name, content)
+
+
+def test_a_saved_profile_comes_back_whole(profile, path, tmp_path):
+    rewrite(path, lambda document: document.update(added_later=[1]))
+    loaded = load(path)
+    assert loaded.to_dict() == profile.to_dict()
+    assert loaded.rows("line", "shapes", "thread") == profile.rows("line", "shapes", "thread")
+    assert str(loaded) == str(profile)
+    for name, one in (("a.json", profile), ("b.json", loaded)):
+        one.export_chrome_trace(tmp_path / name)
+    assert read_trace(tmp_path / "a.json") == read_trace(tmp_path / "b.json")
+
+
+def test_reading_never_loads_torch(path):
+    run_python(
+        f"import sys, torchprof; str(torchprof.load({str(path)!r})); assert 'torch' not in sys.modules"
+    )
+
+
+def set_cell(column, value):
+    return lambda document: document["parts"][0]["nodes"][column].__setitem__(1, value)
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        (lambda document: document.update(version=2), "version 2.*upgrade"),
+        (lambda document: document.update(format="other"), "'other'"),
+        (lambda document: document.update(parts=[]), "parts"),
+        (lambda document: document["parts"][0]["nodes"].pop("cpu_ns"), "cpu_ns"),
+        (lambda document: document["timeline"][0]["blocks"].append(5), "timeline/0/1.bin"),
+        (set_cell("parent", 1), "before its parent"),
+        (set_cell("name", 10**6), "string"),
+        (set_cell("kind", 99), "unknown kind"),
+        (set_cell("calls", 10**30), "too large"),
+    ],
+)
+def test_a_wrong_document_is_refused_by_its_cause(path, change, words):
+    rewrite(path, change)
+    with pytest.raises(ProfileFileError, match=words):
+        load(path)
+
+
+def test_a_damaged_file_is_refused_or_read_the_same(profile, path):
+    content = path.read_bytes()
+    for place in range(0, len(content), len(content) // 60):
+        path.write_bytes(content[:place])
+        with pytest.raises(ProfileFileError, match=r"saved\.tprof"):
+            load(path)
+        path.write_bytes(content[:place] + bytes([content[place] ^ 0x55]) + content[place + 1 :])
+        try:
+            summary = load(path).summary
+        except ProfileFileError:
+            continue
+        assert summary == profile.summary
+
+
+def test_an_oversized_or_missing_file_is_refused(path, monkeypatch):
+    monkeypatch.setattr(tprof, "MAX_DOCUMENT_BYTES", 100)
+    with pytest.raises(ProfileFileError, match="over the limit"):
+        load(path)
+    with pytest.raises(ProfileFileError, match="No such file"):
+        load(path.with_name("absent.tprof"))
+
+
+def test_a_failed_save_leaves_the_former_file(profile, path, monkeypatch):
+    content = path.read_bytes()
+    monkeypatch.setattr(tprof, "_to_document", lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        profile.save(path)
+    assert (path.read_bytes(), list(path.parent.iterdir())) == (content, [path])

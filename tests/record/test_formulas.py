@@ -1,0 +1,194 @@
+"""The table of formulas, against arithmetic."""
+
+import math
+import random
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from tests.support import by, nonzero
+from torchprof import Profiler
+
+SEEDS = range(25)
+
+
+def recorded(function):
+    with Profiler() as profiler:
+        function()
+    return profiler.profile
+
+
+def flops(function):
+    return recorded(function).summary.flops
+
+
+def both_ways(function):
+    """The FLOPs of a call, and of backward from it."""
+    found = nonzero(by(recorded(lambda: function().sum().backward()), "phase", figure="flops"))
+    return found.get("forward", 0) + found.get("other", 0), found.get("backward", 0)
+
+
+@pytest.mark.parametrize("backend", [SDPBackend.MATH, SDPBackend.FLASH_ATTENTION])
+@pytest.mark.parametrize("causal", [False, True])
+def test_attention_counts_every_score_once_on_every_backend(backend, causal):
+    inputs = [torch.randn(2, 4, 32, 16, requires_grad=True) for _ in range(3)]
+    with sdpa_kernel(backend):
+        counted = both_ways(
+            lambda: functional.scaled_dot_product_attention(*inputs, is_causal=causal)
+        )
+    assert counted == (524_288, 1_048_576)
+
+
+def test_grouped_convolution():
+    conv, image = nn.Conv2d(8, 16, 3, padding=1, groups=4), torch.ones(2, 8, 10, 10)
+    assert both_ways(lambda: conv(image)) == (115_200, 115_200)
+    assert both_ways(lambda: conv(image.requires_grad_())) == (115_200, 230_400)
+
+
+def test_functional_products_count_once():
+    left, right = torch.ones(3, 4, 5), torch.ones(3, 5, 6)
+    assert flops(lambda: torch.einsum("bik,bkj->bij", left, right)) == 720
+    assert flops(lambda: left @ right) == flops(lambda: left.bmm(right)) == 720
+    assert flops(lambda: torch.ones(12, 7) @ torch.ones(7)) == 168
+    assert flops(lambda: torch.vmap(torch.mm)(left, right)) == 720
+    with torch.autocast("cpu"):
+        assert flops(lambda: left.bmm(right)) == 720
+
+
+def test_no_formula_is_unknown_not_zero():
+    assert flops(lambda: torch.fft.fft(torch.ones(8)).abs()) is None
+    assert flops(lambda: torch.eye(4).to_sparse() @ torch.ones(4, 4)) is None
+
+
+@pytest.mark.parametrize("fused", [True, False])
+def test_lstm(fused, monkeypatch):
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", fused)
+    assert flops(lambda: nn.LSTM(10, 20)(torch.ones(5, 3, 10))) == 72_000
+
+
+@pytest.mark.filterwarnings("ignore:LSTM with projections")
+@pytest.mark.parametrize("seed", SEEDS)
+def test_recurrent_layers_use_each_weight_once_a_token(seed):
+    pick = random.Random(seed)
+    steps, batch, width = (pick.randint(2, 6) for _ in range(3))
+    kind = pick.choice([nn.LSTM, nn.LSTM, nn.GRU, nn.RNN])
+    options = {name: pick.random() < 0.5 for name in ("bidirectional", "batch_first", "bias")}
+    if kind is nn.LSTM and pick.random() < 0.3:
+        options["proj_size"] = 2
+    layer = kind(width, pick.randint(3, 9), pick.randint(1, 3), **options)
+    inputs = torch.ones(steps, batch, width, requires_grad=True)
+    states = layer(inputs)[1]
+    states = torch.utils._pytree.tree_map(lambda state: state.detach().requires_grad_(), states)
+    once = 2 * steps * batch * sum(p.numel() for p in layer.parameters() if p.dim() == 2)
+    assert both_ways(lambda: layer(inputs, states)[0]) == (once, 2 * once)
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_convolutions(seed):
+    pick = random.Random(seed)
+    dims, groups, batch = pick.randint(1, 3), pick.randint(1, 3), pick.randint(1, 3)
+    transposed, needs_input_gradient = pick.random() < 0.4, pick.random() < 0.5
+
+    def each(low, high):
+        return tuple(pick.randint(low, high) for _ in range(dims))
+
+    channels = groups * pick.randint(1, 3), groups * pick.randint(1, 3)
+    kernel, stride = each(1, 3), each(1, 3)
+    options = {"output_padding": [s - 1 for s in stride]} if transposed else {}
+    conv = getattr(nn, f"Conv{'Transpose' * transposed}{dims}d")(
+        *channels, kernel, stride, each(0, 2), dilation=each(1, 2), groups=groups, **options
+    )
+    image = torch.ones(batch, channels[0], *each(6, 9), requires_grad=needs_input_gradient)
+    output = conv(image)
+    # Each element of the side that is not spread out meets one kernel per channel of its group.
+    side, facing = (image, channels[1]) if transposed else (output, channels[0])
+    once = 2 * side.numel() * math.prod(kernel) * facing // groups
+    assert both_ways(lambda: conv(image)) == (once, once * (1 + needs_input_gradient))
+    (row,) = [r for r in recorded(lambda: conv(image)).rows("op") if r.op == "aten::convolution"]
+    moved = row.bytes_per_s * row.total_cpu_time_us / 1e6
+    assert moved + 0.5 >= image.nbytes + conv.weight.nbytes + output.nbytes
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_matrix_products(seed):
+    pick = random.Random(seed)
+    b, m, k, n = (pick.randint(2, 40) for _ in range(4))
+    ones = torch.ones
+    cases = [
+        (m * k * n, lambda: ones(m, k) @ ones(k, n)),
+        (m * k * n, lambda: ones(m, n).addmm_(ones(m, k), ones(k, n))),
+        (m * k * n, lambda: torch._addmm_activation(ones(n), ones(m, k), ones(k, n))),
+        (
+            m * k * n,
+            lambda: torch._int_mm(ones(m, k, dtype=torch.int8), ones(k, n, dtype=torch.int8)),
+        ),
+        (
+            m * k * n,
+            lambda: torch._weight_int8pack_mm(ones(m, k), ones(n, k, dtype=torch.int8), ones(n)),
+        ),
+        (b * m * k * n, lambda: functional.linear(ones(b, m, k), ones(n, k), ones(n))),
+        (b * m * k * n, lambda: ones(b, 1, m, k) @ ones(1, 1, k, n)),
+        (b * m * k * n, lambda: torch.baddbmm(ones(n), ones(b, m, k), ones(b, k, n))),
+        (b * m * k * n, lambda: torch.addbmm(ones(n), ones(b, m, k), ones(b, k, n))),
+        (b * m * k * n, lambda: torch.tensordot(ones(m, b, k), ones(b, k, n))),
+        (m * k, lambda: torch.addmv(ones(m), ones(m, k), ones(k))),
+        (m * n, lambda: torch.addr(ones(m, n), ones(m), ones(n))),
+        (k, lambda: ones(k) @ ones(k)),
+    ]
+    assert [flops(case) for _, case in cases] == [2 * count for count, _ in cases]
+
+
+def test_float8_and_grouped_products():
+    left, right, one = torch.ones(32, 64), torch.ones(48, 64).t(), torch.ones(())
+    narrow = left.to(torch.float8_e4m3fn), right.to(torch.float8_e4m3fn)
+    assert (
+        flops(lambda: torch._scaled_mm(*narrow, one, one, out_dtype=torch.float))
+        == 2 * 32 * 64 * 48
+    )
+    for left_shape, right_shape, last in (
+        ((32, 64), (2, 64, 48), 32),
+        ((32, 64), (64, 48), 64),
+        ((2, 32, 64), (64, 48), 48),
+    ):
+        operands = [torch.ones(shape, dtype=torch.bfloat16) for shape in (left_shape, right_shape)]
+        operands.append(torch.tensor([16, last], dtype=torch.int32))
+        assert flops(lambda operands=operands: torch._grouped_mm(*operands)) == 2 * 32 * 64 * 48
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_attention_with_fewer_key_heads_and_other_lengths(seed):
+    pick = random.Random(seed)
+    batch, key_heads, repeats, queries, keys = (pick.randint(2, 5) for _ in range(5))
+    query = torch.ones(batch, key_heads * repeats, queries, 8, requires_grad=True)
+    key = torch.ones(batch, key_heads, keys, 8, requires_grad=True)
+    once = 4 * batch * key_heads * repeats * queries * keys * 8
+    attend = functional.scaled_dot_product_attention
+    assert both_ways(lambda: attend(query, key, key, enable_gqa=True)) == (once, 2 * once)
+
+
+@pytest.mark.parametrize("fast_path", [True, False])
+def test_the_encoders_fast_path(fast_path):
+    layer = nn.TransformerEncoderLayer(32, 4, 64, dropout=0, batch_first=True).train(not fast_path)
+    with torch.no_grad():
+        profile = recorded(lambda: layer(torch.ones(2, 8, 32)))
+    assert ("aten::_transformer_encoder_layer_fwd" in by(profile, "op")) == fast_path
+    assert profile.summary.flops == 2 * 16 * (4 * 32 * 32 + 2 * 32 * 64) + 4 * 2 * 8 * 8 * 32
+
+
+def test_flops_stay_exact_past_the_cap_on_shapes():
+    profile = recorded(lambda: [torch.ones(m, 3).mm(torch.ones(3, 5)) for m in range(1, 101)])
+    shapes = by(profile, "shapes", op="aten::mm")
+    assert (len(shapes), shapes["(other)"]) == (17, 84)
+    assert profile.summary.flops == 2 * 5050 * 3 * 5
+    assert "FLOPs are exact" in profile.quality.notes[0]
+
+
+def test_bytes_moved_are_inputs_and_output_once():
+    left, right = torch.ones(8, 64), torch.ones(64, 32)
+    assert recorded(lambda: left @ right).rows()[0].bytes_moved == 4 * (512 + 2048 + 256)
+    assert recorded(lambda: left + left).rows()[0].bytes_moved == 3 * left.nbytes
+    assert recorded(lambda: left.relu()).rows()[0].bytes_moved == 2 * left.nbytes
+    assert recorded(lambda: left.sum()).rows()[0].bytes_moved == left.nbytes

@@ -1,0 +1,116 @@
+import threading
+
+import pytest
+import torch
+from torch import nn
+
+from tests.support import MIB, assert_rows_add_up, by, nonzero, small_model
+from torchprof import Profiler, load, profile_model
+
+
+class Maker(nn.Module):
+    def __init__(self, size, keeps):
+        super().__init__()
+        self.size, self.keeps = size, keeps
+
+    def forward(self, kept):
+        made = torch.empty(self.size, dtype=torch.uint8)
+        return [*kept, made] if self.keeps else kept
+
+
+def test_the_peak_belongs_to_those_who_hold_it():
+    model = nn.Sequential(Maker(4 * MIB, True), Maker(16 * MIB, False), Maker(8 * MIB, True))
+    model[2].weight, older = nn.Parameter(torch.ones(256)), [torch.ones(MIB)]
+    with Profiler() as profiler:
+        older.clear()
+        model([])
+    profile = profiler.profile
+    assert (profile.summary.start_bytes, profile.summary.peak_bytes) == (1024, 1024 + 20 * MIB)
+    assert nonzero(by(profile, "module", "memory_kind", figure="bytes_at_peak")) == {
+        ("Sequential.0", "activations"): 4 * MIB,
+        ("Sequential.1", "temporaries"): 16 * MIB,
+        ("Sequential.2", "parameters"): 1024,
+    }
+    assert nonzero(by(profile, "module", figure="bytes_allocated")) == {
+        f"Sequential.{index}": size * MIB for index, size in enumerate((4, 16, 8))
+    }
+    assert "It comes in Sequential.1" in " ".join(str(profile).split())
+    assert_rows_add_up(profile)
+
+
+@pytest.mark.parametrize("steps_before", [0, 1])
+def test_kinds_in_training(steps_before):
+    model = nn.Sequential(nn.Linear(256, 256, bias=False), nn.Tanh(), Maker(64 * MIB, False))
+    optimizer, batch = torch.optim.SGD(model.parameters(), momentum=0.9), torch.ones(1024, 256)
+    weights = model[0].weight.nbytes
+
+    def step():
+        model(batch).sum().backward()
+        optimizer.step()
+
+    for _ in range(steps_before):
+        step()
+    with Profiler() as profiler:
+        step(), step()
+    held = by(profiler.profile.without_warmup(), "module", "memory_kind", figure="bytes_at_peak")
+    assert nonzero(held) == {
+        ("Sequential.0", "parameters"): weights,
+        ("Sequential.0", "gradients"): weights,
+        ("Sequential.0", "optimizer state"): weights,
+        ("Sequential.1", "activations"): MIB,
+        ("Sequential.2", "temporaries"): 64 * MIB,
+    }
+    assert [step.live_bytes for step in profiler.profile.steps][-1] == 3 * weights
+
+
+def test_a_nested_recording_has_its_own_peak_and_any_thread_may_free():
+    with Profiler() as outer:
+        large = [torch.empty(8 * MIB, dtype=torch.uint8)]
+        thread = threading.Thread(target=large.clear)
+        thread.start(), thread.join()
+        kept = torch.empty(MIB, dtype=torch.uint8)
+        with Profiler() as inner:
+            kept.clone()
+    assert (inner.profile.summary.start_bytes, inner.profile.summary.peak_bytes) == (MIB, 2 * MIB)
+    assert outer.profile.summary.peak_bytes == 8 * MIB
+
+
+def test_the_curve_is_bounded_and_keeps_the_peak():
+    with Profiler() as profiler:
+        for index in range(20_000):
+            torch.empty(MIB if index == 777 else 64, dtype=torch.uint8)
+    (curve,) = profiler.profile._snapshot.curves.values()
+    assert 2 < len(curve) <= 512
+    assert (curve["highest"].max(), curve["last"][-1]) == (MIB, 0)
+
+
+def test_out_of_memory_comes_through_and_is_reported_once(tmp_path, capsys):
+    model = nn.Sequential(Maker(4 * MIB, True), Maker(MIB, True), Maker(1 << 55, True))
+    with Profiler(), Profiler(output=tmp_path / "oom.tprof") as profiler:
+        for _ in range(2):
+            with pytest.raises(RuntimeError, match="allocate 36028797018963968 bytes"):
+                model([])
+        oom = load(tmp_path / "oom.tprof").oom
+    assert oom == profiler.profile.oom
+    assert (oom.module, oom.requested_bytes, oom.allocated_bytes) == (
+        "Sequential.2",
+        1 << 55,
+        5 * MIB,
+    )
+    assert [(owner.module, owner.bytes) for owner in oom.owners] == [
+        ("Sequential.0", 4 * MIB),
+        ("Sequential.1", MIB),
+    ]
+    assert (
+        capsys.readouterr().err.count("Out of memory on cpu: 32.0 PiB requested in Sequential.2")
+        == 1
+    )
+    with Profiler() as later:
+        small_model()(torch.ones(32))
+    assert later.profile.oom is None
+
+
+def test_out_of_memory_in_warm_up_is_reported_too(capsys):
+    with pytest.raises(RuntimeError, match="allocate"):
+        profile_model(Maker(1 << 55, True), ([],))
+    assert "requested in Maker" in capsys.readouterr().err

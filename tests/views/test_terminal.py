@@ -1,0 +1,67 @@
+import json
+
+import pytest
+import torch
+from torch.profiler import record_function
+
+from examples.transformer import Transformer
+from tests.support import by
+from torchprof import Profiler, profile_model
+from torchprof.views import text
+
+
+@pytest.fixture(scope="module")
+def profile():
+    model = Transformer(64, 32, 3)
+    return profile_model(model, torch.randint(64, (2, 8)), 1, 4, backward=True).profile
+
+
+def test_the_report_fits_80_columns_folds_blocks_and_has_no_gpu_columns(profile, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    report = str(profile)
+    assert max(map(len, report.splitlines())) <= 80
+    assert "blocks.* (x3)" in report
+    assert "4 steps" in report
+    assert "GPU" not in report
+
+
+def test_to_dict_is_json_and_rows_name_their_keys(profile):
+    document = json.loads(json.dumps(profile.to_dict(), allow_nan=False))
+    assert sum(row["flops"] or 0 for row in document["rows"]) == document["summary"]["flops"]
+    with pytest.raises(ValueError, match="memory_kind"):
+        profile.rows("layer")
+    with pytest.raises(ValueError, match="backward"):
+        profile.rows(phase="bwd")
+
+
+def test_key_averages_count_each_microsecond_once():
+    with Profiler() as profiler, record_function("block"):
+        torch.ones(4, 4) @ torch.ones(4, 4)
+    items = {item.key: item for item in profiler.key_averages()}
+    assert sum(i.self_cpu_time_total for i in items.values()) == pytest.approx(
+        items["block"].cpu_time_total
+    )
+    assert (
+        items["aten::matmul"].cpu_time_total
+        == by(profiler.profile, "op", figure="total_cpu_time_us")["aten::matmul"]
+    )
+    assert (items["aten::ones"].cpu_memory_usage, items["aten::ones"].self_cpu_memory_usage) == (
+        128,
+        0,
+    )
+    assert (items["aten::mm"].flops, items["aten::mm"].cuda_time_total) == (128, 0)
+    assert profiler.table("cpu_time_total", 1).splitlines()[1].startswith("block")
+    with pytest.raises(ValueError, match="self_cuda_time_total"):
+        profiler.table("speed")
+
+
+def test_numbers():
+    assert [text.duration(v) for v in (0, 0.5, 12.34, 1500, 2e9, None)] == [
+        "0",
+        "0.500 us",
+        "12.3 us",
+        "1.50 ms",
+        "2,000 s",
+        "-",
+    ]
+    assert [text.size(v) for v in (512, 1536, -(3 << 20))] == ["512 B", "1.50 KiB", "-3.00 MiB"]
