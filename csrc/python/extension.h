@@ -13,6 +13,7 @@
 int tp_add_control(PyObject *module);
 int tp_add_cuda(PyObject *module);
 int tp_add_module_hook(PyObject *module);
+int tp_add_optimizer_hook(PyObject *module);
 int tp_add_recording(PyObject *module);
 int tp_add_regions(PyObject *module);
 int tp_add_scopes(PyObject *module);
@@ -28,6 +29,7 @@ const tp_name *tp_intern_object(tp_engine *engine, PyObject *text);
 PyObject *tp_table_to_bytes(tp_table *table);
 
 void tp_forget_modules(void);
+void tp_set_vectorcall(PyFunctionObject *function, vectorcallfunc pointer);
 
 /* False until torch has initialised CUDA, and for an allocator that keeps no statistics. */
 bool tp_read_allocator(int device, tp_allocator_stats *stats);

@@ -138,7 +138,7 @@ static PyObject *call_module(PyObject *function, PyObject *const *args, size_t f
     return result;
 }
 
-static void set_vectorcall(PyFunctionObject *function, vectorcallfunc pointer) {
+void tp_set_vectorcall(PyFunctionObject *function, vectorcallfunc pointer) {
 #if PY_VERSION_HEX >= 0x030C0000
     PyFunction_SetVectorcall(function, pointer);
 #else
@@ -148,7 +148,7 @@ static void set_vectorcall(PyFunctionObject *function, vectorcallfunc pointer) {
 
 static void unhook(void) {
     if (hook.function && hook.function->vectorcall == call_module) {
-        set_vectorcall(hook.function, hook.original);
+        tp_set_vectorcall(hook.function, hook.original);
     }
     Py_CLEAR(hook.function);
     Py_CLEAR(hook.namer);
@@ -169,7 +169,7 @@ static PyObject *hook_modules(PyObject *Py_UNUSED(self), PyObject *args) {
     hook.function = (PyFunctionObject *)Py_NewRef(function);
     hook.namer = Py_NewRef(namer);
     hook.original = function->vectorcall;
-    set_vectorcall(function, call_module);
+    tp_set_vectorcall(function, call_module);
     Py_RETURN_NONE;
 }
 

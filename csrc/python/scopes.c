@@ -2,8 +2,6 @@
  * trace, and tracebacks none to show. */
 #include "python/extension.h"
 
-#include "core/recording.h"
-
 static PyObject *call_backward(PyObject *function, PyObject *const *args, Py_ssize_t count,
                                PyObject *keyword_names) {
     tp_entry entry = {.scope = TP_SCOPE_BACKWARD_CALL, .sequence = -1};
@@ -77,20 +75,12 @@ static PyObject *end_compile(PyObject *Py_UNUSED(module), PyObject *argument) {
     Py_RETURN_NONE;
 }
 
-static PyObject *optimizer_stepped(PyObject *Py_UNUSED(module), PyObject *optimizer) {
-    if (tp_live_engine()) {
-        tp_engine_infer_step(tp_live_engine(), tp_now(), TP_STEP_OPTIMIZER, (uintptr_t)optimizer);
-    }
-    Py_RETURN_NONE;
-}
-
 int tp_add_scopes(PyObject *module) {
     static PyMethodDef functions[] = {
         {"as_backward", as_backward, METH_O, NULL},
         {"untraced", untraced, METH_VARARGS, NULL},
         {"begin_compile", begin_compile, METH_O, NULL},
         {"end_compile", end_compile, METH_O, NULL},
-        {"optimizer_stepped", optimizer_stepped, METH_O, NULL},
         {0},
     };
     return PyModule_AddFunctions(module, functions);

@@ -1,3 +1,4 @@
+import ctypes
 import gc
 import os
 import sys
@@ -77,20 +78,28 @@ def test_many_short_recordings_leave_nothing():
 def test_stop_takes_every_hook_away():
     import torch._dynamo
 
+    libtorch = ctypes.CDLL("libtorch_cpu.so")
+    has_callbacks = libtorch["_ZN2at18hasGlobalCallbacksEv"]
+    cpu_allocator = libtorch["_ZN3c1015GetCPUAllocatorEv"]
+    has_callbacks.restype, cpu_allocator.restype = ctypes.c_bool, ctypes.c_void_p
+
     def hooks():
         return (
+            has_callbacks(),
+            cpu_allocator(),
             torch.autograd._engine_run_backward,
             torch.autograd.profiler._enable_profiler,
             torch._dynamo.convert_frame._compile,
             list(torch._dynamo.callback_handler.start_callbacks),
-            dict(sys.modules["torch.optim.optimizer"]._global_optimizer_post_hooks),
+            torch.optim.Optimizer.profile_hook_step,
             list(sys.meta_path),
             sys.getrefcount(nn.Module._call_impl),
         )
 
     before = hooks()
     with Profiler(with_stack=True):
-        assert hooks() != before
+        assert hooks()[0] != before[0]
+        assert hooks()[1] != before[1]
     assert hooks() == before
 
 
@@ -241,6 +250,20 @@ def test_steps_come_from_the_strongest_source():
     assert steps(lambda *_: None) == 12
     assert steps(accumulate) == 4
     assert steps(lambda p, count: (accumulate(p, count), count % 6 == 0 and p.step())) == 2
+
+
+def test_an_optimizer_that_steps_another_ends_one_step():
+    weights = [nn.Parameter(torch.ones(1))]
+    inner = torch.optim.SGD(weights)
+    with Profiler() as profiler:
+
+        class Outer(torch.optim.SGD):
+            def step(self):
+                super().step(), inner.step(), super().step()
+
+        outer = Outer(weights)
+        outer.step(), outer.step()
+    assert profiler.profile.summary.steps == 2
 
 
 def test_warm_up_is_the_first_step_and_the_slow_ones_after_it():

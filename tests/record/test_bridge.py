@@ -11,7 +11,8 @@ PROGRAM = """
     with torchprof.profile_context("region"):
         result = torchprof.profile_model(torch.nn.Linear(4, 4), torch.ones(4))
     summary = result.profile.summary
-    print(summary.op_calls is None, summary.peak_bytes is None, result.profile.rows(module="Linear")[0].calls)
+    calls = result.profile.rows(module="Linear")[0].calls
+    print(f"{summary.op_calls is None} {summary.peak_bytes is None} {calls}")
     print(torchprof.get_profile().rows(region="region")[0].calls, result)
 """
 

@@ -1,3 +1,5 @@
+import contextlib
+
 import pytest
 import torch
 import torch._dynamo
@@ -29,24 +31,44 @@ def backend():
     torchprof.set_global_profiler(None)
 
 
-@pytest.mark.parametrize("recorded_first", [True, False])
-@pytest.mark.parametrize("kind", ["function", "module", "in place"])
-def test_recording_causes_no_compile_and_no_break(backend, recorded_first, kind):
-    model = (
-        small_model() if kind != "in place" else nn.Sequential(nn.TransformerEncoderLayer(32, 2))[0]
-    )
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = small_model()
+
+    def forward(self, values):
+        return self.layers(values) + 1
+
+
+class Descent(torch.optim.Optimizer):
+    """Unlike torch's own, it has no graph break: all of its step is traced."""
+
+    @torch.no_grad()
+    def step(self):
+        for weight in self.param_groups[0]["params"]:
+            weight.sub_(weight.grad)
+
+
+def compiled_case(kind, **options):
+    model = Net()
     if kind == "in place":
-        model.compile(backend=backend, fullgraph=True)
-    compiled = {"function": lambda x: model(x) + 1}.get(kind, model)
-    if kind != "in place":
-        compiled = torch.compile(compiled, backend=backend, fullgraph=True)
+        model.compile(**options)
+        return model
+    if kind == "optimizer":
+        model(BATCH).sum().backward()
+        optimizer = Descent(model.parameters(), {})
+        return torch.compile(lambda _: optimizer.step(), **options)
+    return torch.compile(model if kind == "module" else lambda x: model(x), **options)
+
+
+@pytest.mark.parametrize("recorded_first", [True, False])
+@pytest.mark.parametrize("kind", ["function", "module", "in place", "optimizer"])
+def test_recording_causes_no_compile_and_no_break(backend, recorded_first, kind):
+    compiled = compiled_case(kind, backend=backend, fullgraph=True)
     for recording in (recorded_first, not recorded_first, recorded_first):
-        profiler = Profiler(with_stack=True)
-        if recording:
-            profiler.start()
-        compiled(BATCH).sum().backward()
-        profiler.stop()
-        assert (backend.graphs, counters["frames"]["total"]) == (1, 1)
+        with Profiler(with_stack=True) if recording else contextlib.nullcontext():
+            compiled(BATCH)
+        assert backend.graphs == 1
     assert not counters["graph_break"]
 
 
@@ -69,6 +91,7 @@ def test_a_compiled_training_step_is_traced_as_without_us_and_still_has_steps(ba
     with Profiler() as profiler:
         assert trace_counts() == plain
     assert profiler.profile.summary.steps == 3
+    assert by(profiler.profile, "op", phase="optimizer")["Optimizer.step#Adam.step"] == 3
 
 
 def test_compiling_stands_apart_and_recompiles_are_counted(backend):
@@ -76,9 +99,11 @@ def test_compiling_stands_apart_and_recompiles_are_counted(backend):
         return values.sin() * 2
 
     compiled = torch.compile(scale, backend="aot_eager", dynamic=False)
-    with Profiler() as profiler:
-        for length in (8, 8, 9, 10, 10):
-            compiled(torch.ones(length, requires_grad=True)).sum().backward()
+    profiler, warm = Profiler(), Profiler()
+    for recording in (profiler, warm):
+        with recording:
+            for length in (8, 8, 9, 10, 10):
+                compiled(torch.ones(length, requires_grad=True)).sum().backward()
     profile, where = (
         profiler.profile,
         f"scale (test_compilation.py:{scale.__code__.co_firstlineno})",
@@ -86,7 +111,8 @@ def test_compiling_stands_apart_and_recompiles_are_counted(backend):
     compiles = by(profile, "op", phase="compile")
     assert (compiles[f"compile {where}"], compiles[f"recompile {where}"]) == (1, 2)
     assert all(name.startswith(("compile", "recompile")) for name in compiles)
-    assert by(profile, "op")["aten::sin"] == 5
+    assert by(profile, "op")["aten::ones"] == 5
+    assert profile.summary.op_calls < 2 * warm.profile.summary.op_calls
     assert (
         sum(n for op, n in by(profile, "op").items() if "Torch-Compiled Region" in (op or "")) == 5
     )

@@ -84,9 +84,9 @@ class GPUMemoryProfiler(_core.RegionLog):
         self._baseline = self._snapshot("baseline")
 
     def profile_context(self, name: str = "context") -> AbstractContextManager[Self]:
-        if is_dynamo_compiling() or not REGIONS_ENABLED:
-            return nullcontext(self)
-        return _core.Region(self, name)
+        if is_dynamo_compiling():
+            return nullcontext()  # type: ignore[return-value]
+        return _core.Region(self, name) if REGIONS_ENABLED else nullcontext(self)
 
     def profile_function(
         self, func: Callable[..., Any], *args: Any, **kwargs: Any

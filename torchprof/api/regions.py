@@ -55,7 +55,7 @@ def profile_context(
 ) -> AbstractContextManager[GPUMemoryProfiler]:
     """A region for `with`, which gives the profiler. Inside torch.compile it does nothing."""
     if is_dynamo_compiling():
-        return nullcontext(profiler)  # type: ignore[arg-type]
+        return nullcontext()  # type: ignore[return-value]  # dynamo cannot resume one with a value
     chosen = profiler or _global or get_global_profiler(device)
     if not memory_profiler.REGIONS_ENABLED:
         return nullcontext(chosen)

@@ -1,5 +1,6 @@
 """Names modules when they are first called, and tells the ledger which tensors are theirs."""
 
+import inspect
 import itertools
 import sys
 import weakref
@@ -10,10 +11,10 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.optim import Optimizer
 
 from torchprof import _core
-from torchprof.record.patches import harmless, patch
+from torchprof.record.patches import harmless, patch, untraced
 
 PARAMETERS, GRADIENTS, OPTIMIZER_STATE = map(
     _core.MEMORY_KINDS.index, ("parameters", "gradients", "optimizer state")
@@ -69,6 +70,13 @@ def _named_already(module: nn.Module) -> bool:
     )
 
 
+def _made_by_compiler(root: nn.Module) -> bool:
+    frame = inspect.currentframe() if isinstance(root, torch.fx.GraphModule) else None
+    while frame and frame.f_globals.get("__name__") != "torch._dynamo.eval_frame":
+        frame = frame.f_back
+    return frame is not None
+
+
 def _identify(tensors: Iterable[Any], path: str, kind: int) -> None:
     for tensor in tensors:
         if isinstance(tensor, torch.Tensor):
@@ -89,7 +97,7 @@ class Modules:
         self.with_memory = False
         self.root_listeners: list[Callable[[nn.Module], None]] = []
         self._roots: defaultdict[str, list[weakref.ref[nn.Module]]] = defaultdict(list)
-        self._optimizers: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
+        self._optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
 
     def hook(self, undo: ExitStack) -> None:
         call_impl = nn.Module._call_impl
@@ -98,7 +106,30 @@ class Modules:
         _core.hook_modules(call_impl, harmless(self._introduce))
         undo.callback(_core.unhook_modules)
         patch(undo, torch.autograd, "_engine_run_backward", _core.as_backward)
-        undo.callback(register_optimizer_step_post_hook(harmless(self._after_step)).remove)
+        self._hook_optimizers(undo)
+
+    def _hook_optimizers(self, undo: ExitStack) -> None:
+        """torch wraps a class's step when the first of its optimizers is made. The wrapper's call
+        of it is one that no version of Python inlines."""
+        after_step = harmless(self._after_step)
+
+        def hooked(step: Any) -> Any:
+            if inspect.isfunction(step):
+                _core.hook_optimizer(step, after_step)
+            return step
+
+        undo.callback(_core.unhook_optimizers)
+        classes = [Optimizer]
+        for known in classes:
+            classes += known.__subclasses__()
+            if getattr(known.step, "hooked", False):
+                hooked(getattr(known.step, "__wrapped__", None))
+        patch(
+            undo,
+            Optimizer,
+            "profile_hook_step",
+            lambda wrap: staticmethod(untraced(lambda step: wrap(hooked(step)))),
+        )
 
     def roots(self) -> list[nn.Module]:
         references = list(itertools.chain(*self._roots.values()))
@@ -115,14 +146,14 @@ class Modules:
 
     def _introduce(self, module: nn.Module) -> None:
         _core.name_module(module, None, False, False)  # so that a failure here happens once
-        if "compile_subgraph_reason" in vars(module):  # dynamo made it
-            return
         # `model.generate()` never calls the model itself, but it is `self` in an outer frame.
         owners = [owner for owner in _core.list_selves() if issubclass(type(owner), nn.Module)]
         running: Any = (*owners, module)
         for root in running:
             tree = list(_walk(root, "", _named_already)) if "_modules" in vars(root) else []
             if any(member is module for member, _ in tree):
+                if root is module and _made_by_compiler(module):
+                    return
                 prefix = _core.module_name(root) or self._name_root(root)
                 self._name_tree([(member, prefix + path) for member, path in tree])
                 return
@@ -143,7 +174,7 @@ class Modules:
                     if self.with_memory:
                         _identify_own_tensors(module, path)
 
-    def _after_step(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
+    def _after_step(self, optimizer: Optimizer) -> None:
         if optimizer not in self._optimizers:
             self._optimizers.add(optimizer)
             self.identify_tensors()

@@ -47,12 +47,12 @@ def harmless(function: Callable[_P, None]) -> Callable[_P, None]:
 
 def patch(undo: ExitStack, owner: object, name: str, wrap: Callable[[Any], Any]) -> None:
     """Wraps an attribute until `undo` closes. A later patch by someone else is left in place."""
-    original = getattr(owner, name)
+    original = vars(owner)[name]
     wrapper = wrap(original)
     setattr(owner, name, wrapper)
 
     def restore() -> None:
-        if getattr(owner, name) is wrapper:
+        if vars(owner)[name] is wrapper:
             setattr(owner, name, original)
 
     undo.callback(restore)

@@ -190,8 +190,6 @@ class _Report:
     def trust(self) -> Iterator[str]:
         quality = assess(self.snapshot)
         sentences = []
-        if quality.overhead_pct is not None:
-            sentences.append(f"Profiler cost about {text.percent(quality.overhead_pct)}.")
         if self.on_gpu or quality.lost_records:
             lost = _plural(quality.lost_records, "record") if quality.lost_records else "No records"
             sentences.append(f"{lost} lost.")
