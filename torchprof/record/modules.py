@@ -79,9 +79,11 @@ def _made_by_compiler(root: nn.Module) -> bool:
 
 def _identify(tensors: Iterable[Any], path: str, kind: int) -> None:
     for tensor in tensors:
-        if isinstance(tensor, torch.Tensor):
-            local = vars(tensor).get("_local_tensor", tensor)  # a DTensor's shard
-            _core.identify_tensor(local._cdata, path, kind)
+        if hasattr(type(tensor), "__tensor_flatten__"):  # a DTensor, a quantized weight
+            names, _ = tensor.__tensor_flatten__()
+            _identify([getattr(tensor, name) for name in names], path, kind)
+        elif isinstance(tensor, torch.Tensor):
+            _core.identify_tensor(tensor._cdata, path, kind)
 
 
 def _identify_own_tensors(module: nn.Module, path: str) -> None:
