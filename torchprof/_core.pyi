@@ -40,6 +40,23 @@ def format_trace(
     /,
 ) -> bytes: ...
 
+class NotATraceError(ValueError): ...
+
+def read_trace(
+    read: Callable[[], bytes], max_bytes: int, spill_file: int, /
+) -> tuple[
+    Recording,  # frozen, with an engine of its own, of which the next three are read
+    list[str],
+    tuple[int, int, int, int, int, _Place, bytes],
+    tuple[bytes, int, int],
+    dict[str, int],  # how many events of each sort it has
+    bytes,  # the members of its head, each with a comma after it
+    bytes,  # the indices of its steps
+    int,  # its process
+    int,  # its base time
+    int,  # what was added to its times
+]: ...
+
 # The live engine
 def now() -> int: ...
 def start(on_shortage: Callable[[], None], own_folder: bytes, torch_folder: bytes, /) -> None: ...

@@ -10,7 +10,7 @@ from torchprof.analysis.memory import OutOfMemory, out_of_memory
 from torchprof.analysis.quality import Quality, assess
 from torchprof.analysis.rows import Row, rows
 from torchprof.analysis.summary import Step, Summary, steps, summarize, without_warmup
-from torchprof.data import tprof
+from torchprof.data import loading, tprof
 from torchprof.data.files import PathLike
 from torchprof.data.snapshot import Snapshot
 from torchprof.views import chrome, stacks, terminal
@@ -100,5 +100,9 @@ class Profile:
 
 
 def load(path: PathLike) -> Profile:
-    """Reads a .tprof file. Raises ProfileFileError, which names the cause, if it cannot."""
-    return Profile(tprof.read(path))
+    """Reads a .tprof file, a Chrome trace (gzipped or not), or a folder of either.
+
+    In a folder, the files of one rank add up, and so do the ranks: `rows("rank")` tells them
+    apart. Raises ProfileFileError, which names the cause, if it cannot.
+    """
+    return Profile(loading.read(path))

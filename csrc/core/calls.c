@@ -89,10 +89,11 @@ static inline void finish(tp_thread *thread, tp_frame *frame, int64_t now, bool 
     tp_timeline *timeline = &thread->engine->timeline;
     if (tp_timeline_enabled(timeline)) {
         const tp_label *label = &frame->node->label;
+        const tp_node *owner = frame->name->role == TP_ROLE_EVALUATE ? frame->node->module : NULL;
         tp_timeline_add(timeline, &thread->lane,
                         (tp_event){.start = frame->start,
                                    .end = now,
-                                   .value = label->shapes,
+                                   .value = owner ? owner->label.name->id : label->shapes,
                                    .name = frame->name->id,
                                    .track = (uint32_t)thread->id,
                                    .link = label->site.line,
@@ -234,6 +235,9 @@ static inline void begin_op(tp_thread *thread, tp_frame *frame, tp_label *label,
                    (frame->context.moods & TP_MOOD_NO_GRAD_BACKWARD)) {
             label->phase = TP_PHASE_RECOMPUTE;
             parent = tp_backward_recompute_parent(thread, outer, NULL);
+        }
+        if (label->phase == TP_PHASE_OTHER && thread->engine->grad_mode_is_forward) {
+            label->phase = TP_PHASE_FORWARD;
         }
     }
     label->site = locate(thread, outer);

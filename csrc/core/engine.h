@@ -103,6 +103,7 @@ struct tp_engine {
     _Atomic bool with_shapes;
     _Atomic bool with_work;
     _Atomic(tp_locator) locate; /* null without stacks */
+    bool grad_mode_is_forward;  /* for a trace without modules, which has no other sign of it */
     void (*on_shortage)(void);  /* may be null; called on any thread, with any lock held */
 
     pthread_mutex_t threads_lock;

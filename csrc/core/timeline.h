@@ -17,7 +17,8 @@ enum {
 
 enum { TP_EVENT_OVERLAPPED = 1 }; /* it ended before a call that began inside it */
 
-/* For memory, `end` is the start again, `value` the live bytes and `link` the KiB reserved. */
+/* Autograd's wrapper of a backward node has no shapes, and its module's name in their place.
+ * For memory, `end` is the start again, `value` the live bytes and `link` the KiB reserved. */
 typedef struct {
     int64_t start;
     int64_t end;

@@ -18,6 +18,7 @@ int tp_add_recording(PyObject *module);
 int tp_add_regions(PyObject *module);
 int tp_add_scopes(PyObject *module);
 int tp_add_tables(PyObject *module);
+int tp_add_traces(PyObject *module);
 
 /* Null, with an exception, while nothing records. */
 tp_engine *tp_require_engine(void);
@@ -27,6 +28,14 @@ const tp_name *tp_intern_object(tp_engine *engine, PyObject *text);
 
 /* Steals the table's rows. */
 PyObject *tp_table_to_bytes(tp_table *table);
+
+/* A Recording that owns the recording and its engine, and frees both, also if this fails. */
+PyObject *tp_adopt_recording(struct tp_recording *recording);
+
+/* What _core's functions of the same names give, of any engine. */
+PyObject *tp_read_names(tp_engine *engine);
+PyObject *tp_read_shortage(tp_engine *engine);
+PyObject *tp_read_timeline(tp_engine *engine, int64_t since, bool unspilled_only);
 
 void tp_forget_modules(void);
 void tp_set_vectorcall(PyFunctionObject *function, vectorcallfunc pointer);

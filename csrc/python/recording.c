@@ -1,4 +1,4 @@
-/* The Recording type: one recording of the live engine, and reading it into plain objects. */
+/* The Recording type: one recording of an engine, and reading it into plain objects. */
 #include "python/extension.h"
 
 #include "core/recording.h"
@@ -7,13 +7,14 @@ typedef struct {
     PyObject_HEAD
     tp_recording *recording;
     uint64_t generation;
+    bool owns_engine; /* or else it is the live one */
 } recording_object;
 
 /* Null once it is closed, and in a forked child. */
 static tp_recording *open_recording(PyObject *self) {
     recording_object *object = (recording_object *)self;
     bool alive = tp_live_engine() && object->generation == tp_live_generation();
-    return alive ? object->recording : NULL;
+    return alive || object->owns_engine ? object->recording : NULL;
 }
 
 static tp_recording *require_open(PyObject *self) {
@@ -45,10 +46,18 @@ static PyObject *recording_new(PyTypeObject *type, PyObject *args, PyObject *key
     return (PyObject *)self;
 }
 
+static void close_with_engine(tp_recording *recording) {
+    tp_engine *engine = recording->engine;
+    tp_recording_close(recording);
+    tp_engine_free(engine);
+}
+
 static void close_recording(PyObject *self) {
     tp_recording *recording = open_recording(self);
     ((recording_object *)self)->recording = NULL;
-    if (recording) {
+    if (recording && ((recording_object *)self)->owns_engine) {
+        close_with_engine(recording);
+    } else if (recording) {
         tp_recording_close(recording);
     }
 }
@@ -213,20 +222,26 @@ static PyTypeObject recording_type = {
         },
 };
 
-static PyObject *read_names(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(unused)) {
-    tp_engine *engine = tp_require_engine();
-    PyObject *list = engine ? PyList_New(0) : NULL;
+PyObject *tp_adopt_recording(tp_recording *recording) {
+    recording_object *self = (recording_object *)recording_type.tp_alloc(&recording_type, 0);
+    if (!self) {
+        close_with_engine(recording);
+        return NULL;
+    }
+    self->recording = recording;
+    self->owns_engine = true;
+    return (PyObject *)self;
+}
+
+PyObject *tp_read_names(tp_engine *engine) {
+    PyObject *list = PyList_New(0);
     for (uint32_t id = 0; list && id < TP_ACQUIRE(&engine->names.count); id++) {
         append(&list, decode(engine->names.by_id[id]));
     }
     return list;
 }
 
-static PyObject *read_shortage(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(unused)) {
-    tp_engine *engine = tp_require_engine();
-    if (!engine) {
-        return NULL;
-    }
+PyObject *tp_read_shortage(tp_engine *engine) {
     tp_table table = {0};
     tp_builder builder;
     tp_builder_init(&builder, &engine->forest, &table);
@@ -238,13 +253,7 @@ static PyObject *read_shortage(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(
                          describe_place(&engine->names, shortage.node), tp_table_to_bytes(&table));
 }
 
-static PyObject *read_timeline(PyObject *Py_UNUSED(module), PyObject *args) {
-    long long since = 0;
-    int unspilled_only = 0;
-    tp_engine *engine = tp_require_engine();
-    if (!engine || !PyArg_ParseTuple(args, "Lp", &since, &unspilled_only)) {
-        return NULL;
-    }
+PyObject *tp_read_timeline(tp_engine *engine, int64_t since, bool unspilled_only) {
     tp_timeline_copy copy;
     if (!tp_timeline_read(&engine->timeline, since, unspilled_only, &copy)) {
         return PyErr_NoMemory();
@@ -254,6 +263,26 @@ static PyObject *read_timeline(PyObject *Py_UNUSED(module), PyObject *args) {
                       (long long)copy.spilled_events, (long long)copy.forgotten_until);
     free(copy.events);
     return result;
+}
+
+static PyObject *read_names(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(unused)) {
+    tp_engine *engine = tp_require_engine();
+    return engine ? tp_read_names(engine) : NULL;
+}
+
+static PyObject *read_shortage(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(unused)) {
+    tp_engine *engine = tp_require_engine();
+    return engine ? tp_read_shortage(engine) : NULL;
+}
+
+static PyObject *read_timeline(PyObject *Py_UNUSED(module), PyObject *args) {
+    long long since = 0;
+    int unspilled_only = 0;
+    tp_engine *engine = tp_require_engine();
+    if (!engine || !PyArg_ParseTuple(args, "Lp", &since, &unspilled_only)) {
+        return NULL;
+    }
+    return tp_read_timeline(engine, since, unspilled_only);
 }
 
 int tp_add_recording(PyObject *module) {

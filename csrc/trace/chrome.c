@@ -1,6 +1,7 @@
 #include "trace/chrome.h"
 
 #include "core/containers.h"
+#include "core/names.h"
 
 #include <string.h>
 
@@ -90,10 +91,10 @@ static const char *category(const pen *out, const tp_event *event) {
     }
 }
 
-static const char *phase_name(const tp_event *event) {
+const char *tp_phase_name(uint8_t phase) {
     static const char *const names[TP_PHASE_COUNT] = {
         "other", "data", "forward", "backward", "recompute", "optimizer", "compile"};
-    return names[event->phase < TP_PHASE_COUNT ? event->phase : TP_PHASE_OTHER];
+    return names[phase < TP_PHASE_COUNT ? phase : TP_PHASE_OTHER];
 }
 
 static void put_head(pen *out, const tp_event *event, const char *type, int64_t time) {
@@ -103,7 +104,7 @@ static void put_head(pen *out, const tp_event *event, const char *type, int64_t 
     put(out, category(out, event));
     if (event->kind == TP_KIND_PHASE) {
         put(out, "\",\"name\":\"");
-        put(out, phase_name(event));
+        put(out, tp_phase_name(event->phase));
         put(out, "\"");
     } else {
         put_string(out, "\",\"name\":", event->name);
@@ -115,7 +116,7 @@ static void begin_span(pen *out, const tp_event *event) {
     put_head(out, event, "X", event->start);
     put_microseconds(out, ",\"dur\":", event->start, event->end);
     put(out, ",\"args\":{\"phase\":\"");
-    put(out, phase_name(event));
+    put(out, tp_phase_name(event->phase));
     put(out, "\"");
 }
 
@@ -130,7 +131,12 @@ static void put_shapes(pen *out, int64_t id) {
 
 static void put_call(pen *out, const tp_event *event) {
     begin_span(out, event);
-    put_shapes(out, event->value);
+    const char *name = string(out->setting, event->name).text;
+    if (event->value && tp_starts_with(name, "\"autograd::engine::evaluate_function: ")) {
+        put_string(out, ",\"module\":", event->value);
+    } else {
+        put_shapes(out, event->value);
+    }
     if (event->link) {
         put_string(out, ",\"line\":", event->link);
     }
@@ -148,7 +154,8 @@ static void put_overlapped(pen *out, const tp_event *event) {
 }
 
 static void put_launch_or_gpu_work(pen *out, const tp_event *event) {
-    int64_t correlation = (int64_t)((uint64_t)out->setting->first_correlation + event->link);
+    int64_t correlation =
+        event->link ? (int64_t)((uint64_t)out->setting->first_correlation + event->link) : 0;
     begin_span(out, event);
     put_number(out, ",\"correlation\":", correlation);
     if (on_gpu(event)) {

@@ -24,6 +24,8 @@ typedef struct {
     bool failed;
 } tp_trace_output;
 
+const char *tp_phase_name(uint8_t phase);
+
 /* Appends the events as members of a JSON array, each with a comma in front. */
 void tp_format_trace(const tp_event *events, size_t count, const tp_trace_setting *setting,
                      tp_trace_output *output);

@@ -73,7 +73,8 @@ def key_reader(snapshot: Snapshot, key: str) -> Callable[[int], Any]:
 
 
 def groups(snapshot: Snapshot, *keys: str) -> Groups:
-    device = ANY_DEVICE if "device" in keys else snapshot.main_device
+    # Merged ranks each have the bytes of their own main device alone.
+    device = ANY_DEVICE if "device" in keys or snapshot.processes > 1 else snapshot.main_device
     return tables.group(snapshot.total.table, keys, device)
 
 

@@ -58,7 +58,7 @@ def summarize(snapshot: Snapshot) -> Summary:
 
     utilization = None
     if overall and overall.peak_flops_pct and overall.gpu_time_us and total.wall_ns:
-        gpus = np.unique(table["tag"][table["kind"] == Kind.KERNEL]).size or 1
+        gpus = int(np.count_nonzero(groups(snapshot, "rank", "device")["self"]["gpu_ns"]))
         utilization = overall.peak_flops_pct * 1e3 * overall.gpu_time_us / (total.wall_ns * gpus)
     return Summary(
         wall_time_us=total.wall_ns / 1e3,
@@ -70,7 +70,7 @@ def summarize(snapshot: Snapshot) -> Summary:
         memsets=calls(Kind.MEMSET, detail.gpu),
         gpu_time_us=gpu_us(int(table["gpu_ns"].sum())),
         gpu_busy_us=gpu_us(int(table["busy_ns"].sum())),
-        gpu_span_us=gpu_us(total.gpu_span_ns),
+        gpu_span_us=gpu_us(total.gpu_span_ns) or None,
         comm_overlap_pct=100 * int(table["overlap_ns"].sum()) / comm_ns if comm_ns else None,
         flops=overall.flops if overall else None,
         start_bytes=memory.start_bytes if memory else no_bytes,

@@ -32,3 +32,8 @@ def replacing(path: PathLike) -> Iterator[BinaryIO]:
         draft.replace(target)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def printable_name(path: PathLike) -> str:
+    """A file's name need not be UTF-8, and a profile's text must be."""
+    return os.fsencode(path).decode(errors="replace")

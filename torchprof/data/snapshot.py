@@ -123,6 +123,11 @@ class Snapshot:
         return join(self.parts)
 
     @cached_property
+    def processes(self) -> int:
+        """More than one if ranks were merged."""
+        return int(np.count_nonzero(self.parts[-1].table["parent"] < 0))
+
+    @cached_property
     def main_device(self) -> int:
         """The one whose bytes are reported: the fullest GPU, else the CPU."""
         peaks = {device: use.peak_bytes for device, use in self.total.memory.items() if device}
@@ -174,15 +179,17 @@ def _thinned(points: NDArray[np.void]) -> NDArray[np.void]:
     return points
 
 
+def join_strings(known: Sequence[str], more: Sequence[str]) -> tuple[list[str], tables.Integers]:
+    """The known ones keep their ids; the new ids of the others come second."""
+    present = set(known)
+    strings = [*known, *(text for text in dict.fromkeys(more) if text not in present)]
+    ids = {text: index for index, text in enumerate(strings)}
+    return strings, np.array([ids[text] for text in more], np.int64)
+
+
 def add(earlier: Snapshot, later: Snapshot) -> Snapshot:
     """Adds a later stretch of recording of the same process, such as a schedule's next cycle."""
-    ids = {text: index for index, text in enumerate(earlier.strings)}
-    strings = [
-        *earlier.strings,
-        *(text for text in dict.fromkeys(later.strings) if text not in ids),
-    ]
-    ids = {text: index for index, text in enumerate(strings)}
-    new_ids = np.array([ids[text] for text in later.strings], np.int64)
+    strings, new_ids = join_strings(earlier.strings, later.strings)
     part = later.total
     part = replace(
         part, table=tables.renamed(part.table, new_ids), spans={}, other_spans_ns=part.gpu_span_ns

@@ -88,7 +88,8 @@ class Piece:
         return range(lowest, highest + 1)
 
     def blocks(self, start: int | None = None, end: int | None = None) -> Iterator[Events]:
-        """Calls are cut to the window. GPU work goes with its launch, whenever it ran."""
+        """Calls are cut to the window. GPU work goes with its launch, whenever it ran; that
+        of a loaded trace may have none, and then has the link 0."""
         start = max(self.complete_from, self.start if start is None else start)
         end = self.end if end is None else min(end, self.end)
         launched = self._launched(start, end) if start < end else None
@@ -97,8 +98,9 @@ class Piece:
             link = block["link"].astype(np.int64)
             first = np.where(block["kind"] == Kind.LAUNCH, block["start"], block["end"])
             on_gpu = is_gpu_work(block)
+            first[on_gpu] = block["start"][on_gpu]
             kept = np.where(
-                on_gpu,
+                on_gpu & (link != 0),
                 (link >= launched.start) & (link < launched.stop),
                 (first >= start) & (block["start"] < end),
             )

@@ -6,19 +6,8 @@ import msgspec
 import numpy as np
 
 from torchprof import _core
-from torchprof.data import snapshot as snapshots
-from torchprof.data import table as tables
-from torchprof.data.snapshot import (
-    CURVE_POINT,
-    STEP,
-    MemoryUse,
-    Part,
-    Place,
-    Run,
-    Shortage,
-    Snapshot,
-)
-from torchprof.data.table import PHASES, Table
+from torchprof.data.native import NativeReader
+from torchprof.data.snapshot import Run, Snapshot
 from torchprof.data.timeline import EVENT, Piece
 from torchprof.record import cuda
 from torchprof.record.engine import ENGINE, Hold
@@ -26,10 +15,6 @@ from torchprof.record.patches import harmless
 from torchprof.record.run import describe_run
 
 _TALLIES_OF = {"gpu": "_records", "memory": "_blocks", "ops": "_backward"}
-
-
-def _place(module: str, op: str, phase: int) -> Place:
-    return Place(module or None, op or None, PHASES[phase])
 
 
 class Recording:
@@ -104,22 +89,6 @@ class Recording:
         harmless(ENGINE.modules.identify_tensors)()
         return launches, synchronized and ENGINE.collector.synchronize()
 
-    def _table(self, rows: bytes, run: Run) -> Table:
-        table = tables.from_bytes(rows)
-        if self._owner is not None:
-            table = tables.within(table, self._owner)
-        table = table.copy()
-        table["tag"][0] = -1 if run.rank is None else run.rank
-        table["tag"][table["kind"] == tables.Kind.REGION] = 0  # owners mean nothing from here on
-        return snapshots.fold(table, run.detail)
-
-    def _shortage(self, run: Run, start: int) -> Shortage | None:
-        time, device, request, allocated, reserved, place, rows = _core.read_shortage()
-        if time < start or not run.detail.memory:
-            return None
-        table = self._table(rows, run)
-        return Shortage(time, device, request, allocated, reserved, _place(*place), table)
-
     def _timeline(self, run: Run, start: int, end: int) -> tuple[Piece, ...]:
         if run.detail.timeline == "off":
             return ()
@@ -130,12 +99,6 @@ class Recording:
             kept = range(self._first_spilled, spilled)
             piece = replace(piece, complete_from=start, spill=ENGINE.spill, spilled=kept)
         return (piece,)
-
-    def _steps(self) -> np.ndarray[tuple[int], np.dtype[np.void]]:
-        first, rows = self._native.steps()
-        columns = np.frombuffer(rows, np.int64).reshape(-1, len(STEP.names or ()) - 1)
-        indices = self._first_step + first + np.arange(len(columns))
-        return np.column_stack([indices, columns]).view(STEP).reshape(-1)
 
     def _tallies(self, run: Run, launches: int) -> dict[str, int]:
         tallies = dict(zip(_core.TALLIES, self._native.tallies(), strict=True))
@@ -148,34 +111,17 @@ class Recording:
         if not ENGINE.cuda_ready:  # so there was no GPU work to miss
             detail = msgspec.structs.replace(detail, gpu=True)
         run = describe_run(self._name, detail, gpus, self._warmed_up)
-        raw_parts = self._native.parts()
-        start, end = raw_parts[0][0], raw_parts[-1][1]
-        parts = [
-            Part(
-                steps,
-                part_end - part_start,
-                self._table(rows, run),
-                {
-                    device: MemoryUse(before, peak, reserved, time, _place(*place))
-                    for device, before, peak, reserved, time, place in memory
-                    if detail.memory
-                },
-                {device: (first, last) for device, first, last in spans if detail.gpu},
-            )
-            for part_start, part_end, steps, rows, spans, memory in raw_parts
-        ]
-        curves = {
-            device: np.frombuffer(points, CURVE_POINT)
-            for device, points in self._native.curves()
-            if detail.memory
-        }
-        shortage, timeline = self._shortage(run, start), self._timeline(run, start, end)
+        reader = NativeReader(self._native, run, self._owner)
+        parts, bounds = reader.parts()
+        start, end = bounds[0], bounds[-1]
+        shortage = reader.shortage(_core.read_shortage(), start)
+        timeline = self._timeline(run, start, end)
         return Snapshot(
             run=run,
             strings=_core.read_names(),  # last, since other threads go on adding to them
-            parts=tuple(parts),
-            steps=self._steps(),
-            curves={device: points[points["time"] != 0] for device, points in curves.items()},
+            parts=parts,
+            steps=reader.steps(self._first_step),
+            curves=reader.curves(),
             tallies=self._tallies(run, launches),
             notes=tuple(self._hold.notes),
             shortage=shortage,

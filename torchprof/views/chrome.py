@@ -7,10 +7,12 @@ import os
 from collections.abc import Iterator
 from typing import Any, TypeAlias
 
+import msgspec
 import numpy as np
 
 from torchprof import _core
 from torchprof.data.files import PathLike, replacing
+from torchprof.data.own_head import OwnHead, describe
 from torchprof.data.snapshot import Snapshot
 from torchprof.data.table import Kind
 from torchprof.data.timeline import is_gpu_work
@@ -52,7 +54,7 @@ def _label(name: str, process: int, thread: int, /, **args: object) -> dict[str,
     return {"ph": "M", "name": name, "pid": process, "tid": thread, "args": args}
 
 
-def _head(snapshot: Snapshot, base_ns: int, gap: str | None) -> bytes:
+def _head(snapshot: Snapshot, base_ns: int, gap: str | None, own: OwnHead) -> bytes:
     run = snapshot.run
     head = {
         "schemaVersion": 1,
@@ -72,7 +74,7 @@ def _head(snapshot: Snapshot, base_ns: int, gap: str | None) -> bytes:
         "displayTimeUnit": "ms",
         "baseTimeNanoseconds": base_ns,
         "traceName": run.name,
-        "torchprof": {"version": run.versions.get("torchprof"), "notes": [gap] if gap else []},
+        "torchprof": msgspec.to_builtins(own),
         "traceEvents": [
             _label("process_name", run.pid, 0, name=f"{run.name} ({gap})" if gap else run.name)
         ],
@@ -119,6 +121,8 @@ def _describe_gap(snapshot: Snapshot, missing_steps: int, start: int | None) -> 
 
 def write(snapshot: Snapshot, path: PathLike, choice: StepChoice = None) -> str | None:
     """Returns what the trace lacks, if anything. The trace says so too."""
+    if snapshot.processes > 1:
+        raise ValueError("merged ranks have no timeline: load one rank's file, and export that")
     if snapshot.run.detail.timeline == "off":
         raise ValueError('this profile has no timeline: it was recorded with timeline="off"')
     steps = _chosen_steps(snapshot, choice)
@@ -139,7 +143,8 @@ def write(snapshot: Snapshot, path: PathLike, choice: StepChoice = None) -> str 
         file: Any = stack.enter_context(replacing(path))
         if os.fspath(path).endswith(".gz"):
             file = stack.enter_context(gzip.GzipFile("", "wb", 1, file))
-        file.write(_head(snapshot, base_ns, gap))
+        own = describe(snapshot, origin, start, end, gap)
+        file.write(_head(snapshot, base_ns, gap, own))
         correlations = 0
         for piece in snapshot.timeline:
             first_correlation = correlations

@@ -1,0 +1,13 @@
+/* An operator's inputs, from the three lists that a trace has of them. */
+#ifndef TP_TRACE_INPUTS_H
+#define TP_TRACE_INPUTS_H
+
+#include "core/events.h"
+#include "trace/json.h"
+
+/* One block, for the caller to free, whose size is added to `*bytes`; null without memory.
+ * `types` and `values` may be absent. Tensors of no known type have a shape but no work. */
+tp_inputs *tp_parse_inputs(tp_json_span dims, tp_json_span types, tp_json_span values,
+                           size_t *bytes);
+
+#endif

@@ -1,0 +1,346 @@
+#include "trace/replay.h"
+
+#include "core/calls.h"
+#include "trace/schedule.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+
+enum { GPU_BATCH = 256 };
+
+typedef struct {
+    tp_thread *thread;
+    bool added;
+} seat;
+
+typedef struct {
+    tp_trace *trace;
+    tp_engine *engine;
+    tp_replayed *result;
+    tp_schedule schedule;
+    seat *seats;                 /* by the trace's threads */
+    tp_map paths;                /* of modules, by their instance's name */
+    tp_map modules;              /* their nodes in forward, by their path */
+    const tp_traced_event *step; /* the open one */
+    bool has_base[TP_MAX_DEVICES];
+    int64_t reserved[TP_MAX_DEVICES];
+    tp_gpu_record batch[GPU_BATCH];
+    size_t batched;
+} replay;
+
+/* Null past the engine's limit. */
+static tp_thread *thread_of(replay *state, const tp_traced_event *event) {
+    seat *own = &state->seats[event->track];
+    if (!own->added) {
+        const tp_traced_thread *known = &state->trace->threads[event->track];
+        *own = (seat){tp_engine_add_thread(state->engine, known->id, known->name->text), true};
+    }
+    if (!own->thread) {
+        tp_tally_add(&state->engine->tallies, TP_TALLY_CAPPED_THREADS, 1);
+    }
+    return own->thread;
+}
+
+/* ---- Steps ---- */
+
+static void end_step(replay *state, int64_t now) {
+    tp_recording_step(state->result->recording, now);
+    state->step = NULL;
+}
+
+static bool begin_step(replay *state, tp_traced_event *event, int64_t now) {
+    tp_replayed *result = state->result;
+    if (state->step && state->step->link == event->link) {
+        return true;
+    }
+    if (state->step) {
+        end_step(state, now);
+    }
+    /* Unlike a recording's, a trace's steps have gaps between them. */
+    tp_steps *steps = &result->recording->steps;
+    steps->open = (tp_step){.start = now};
+    steps->start = steps->finished ? steps->start : now;
+    state->step = event;
+    if (!TP_RESERVE(result->step_indices, result->step_capacity, result->step_count + 1)) {
+        return false;
+    }
+    result->step_indices[result->step_count++] = event->link < 0 ? steps->finished : event->link;
+    return tp_schedule_open(&state->schedule, event);
+}
+
+/* The last prof.step() of a loop opens one more step, which would water down figures per step. */
+static void drop_empty_last_step(replay *state) {
+    int64_t *found = state->trace->found;
+    for (size_t i = state->schedule.count; found[TP_FOUND_STEPS] > 1 && i-- > 0;) {
+        tp_traced_event *event = state->schedule.starts[i].event;
+        if (event->type == TP_TRACED_STEP) {
+            event->type = TP_TRACED_NOTHING;
+            found[TP_FOUND_EMPTY_LAST_STEP] = 1;
+        }
+        if (found[TP_FOUND_EMPTY_LAST_STEP] || event->type <= TP_TRACED_LAUNCH) {
+            return;
+        }
+    }
+}
+
+/* ---- Calls ---- */
+
+/* An instance keeps the path of its first call, so that recomputing it finds the same module. */
+static const tp_name *path_of(replay *state, const tp_thread *thread, const tp_name *instance) {
+    const tp_name *path = tp_map_get(&state->paths, instance->hash).pointer;
+    if (!path) {
+        const tp_node *outer = thread->top->node->module;
+        char text[TP_MAX_NAME_BYTES + 2];
+        snprintf(text, sizeof text, "%s%s%s", outer ? outer->label.name->text : "",
+                 outer ? "." : "", instance->text);
+        path = tp_intern(&state->engine->names, text);
+        tp_map_put(&state->paths, instance->hash, (tp_value){.pointer = (void *)path});
+    }
+    return path;
+}
+
+static bool is_backward_node(const tp_thread *thread, const tp_traced_event *event) {
+    const tp_name *name = event->name;
+    const tp_name *outer = thread->top->name;
+    if (name->role == TP_ROLE_EVALUATE) {
+        return false;
+    }
+    bool wrapped = outer && outer->role == TP_ROLE_EVALUATE &&
+                   strcmp(strchr(outer->text, ' ') + 1, name->text) == 0;
+    return wrapped || event->value > 0 || name->role == TP_ROLE_ACCUMULATE;
+}
+
+/* Only backward nodes have torch's id of a thread. It goes to the thread without one whose
+ * sequence numbers have passed the node's by the least. */
+static void identify_forward_thread(tp_engine *engine, const tp_entry *entry) {
+    if (entry->sequence < 0 || tp_engine_find_thread(engine, entry->forward_thread)) {
+        return;
+    }
+    tp_thread *best = NULL;
+    for (uint32_t i = 0; i < TP_LOAD(&engine->thread_count); i++) {
+        tp_thread *thread = engine->threads[i];
+        if (!TP_LOAD(&thread->torch_id) && thread->sequence > entry->sequence &&
+            (!best || thread->sequence < best->sequence)) {
+            best = thread;
+        }
+    }
+    if (best) {
+        TP_STORE(&best->torch_id, entry->forward_thread);
+    }
+}
+
+static bool enter_op(replay *state, tp_thread *thread, const tp_traced_event *event, int64_t now,
+                     tp_entry *entry) {
+    entry->sequence = event->link;
+    if (event->name->role == TP_ROLE_EVALUATE) {
+        if (state->trace->own) {
+            thread->last_forward = tp_map_get(&state->modules, event->module->hash).pointer;
+        }
+        return tp_enter(thread, now, event->name, entry);
+    }
+    entry->inputs = event->inputs;
+    if (is_backward_node(thread, event)) {
+        entry->scope = TP_SCOPE_BACKWARD_NODE;
+        entry->forward_thread = (uint64_t)event->value;
+        identify_forward_thread(state->engine, entry);
+        return tp_enter(thread, now, event->name, entry);
+    }
+    if (event->link < 0) {
+        /* Our traces have no numbers, but only grad mode takes an operator out of its phase. */
+        bool own_phase =
+            event->phase != TP_PHASE_COUNT && event->phase != thread->top->node->label.phase;
+        entry->sequence = own_phase ? 0 : -1;
+        return tp_enter(thread, now, event->name, entry);
+    }
+    /* Operators show autograd's next number, so the last one that shows it is the one to use it. */
+    thread->sequence = event->link;
+    bool entered = tp_enter(thread, now, event->name, entry);
+    tp_note_sequence(thread, event->link + 1);
+    return entered;
+}
+
+static bool enter_module(replay *state, tp_thread *thread, const tp_traced_event *event,
+                         int64_t now, tp_entry *entry) {
+    const tp_name *path =
+        event->type == TP_TRACED_INSTANCE ? path_of(state, thread, event->name) : event->name;
+    entry->scope = TP_SCOPE_MODULE;
+    bool entered = tp_enter(thread, now, path, entry);
+    if (entered && thread->top->node->label.phase != TP_PHASE_RECOMPUTE) {
+        tp_map_put(&state->modules, path->hash, (tp_value){.pointer = thread->top->node});
+    }
+    return entered;
+}
+
+static bool enter(replay *state, tp_thread *thread, const tp_traced_event *event, int64_t now) {
+    tp_entry entry = {.scope = TP_SCOPE_OP, .token = (uintptr_t)event, .sequence = -1};
+    switch (event->type) {
+    case TP_TRACED_OP:
+        return enter_op(state, thread, event, now, &entry);
+    case TP_TRACED_MODULE:
+    case TP_TRACED_INSTANCE:
+        return enter_module(state, thread, event, now, &entry);
+    case TP_TRACED_BACKWARD:
+        entry.scope = TP_SCOPE_BACKWARD_CALL;
+        break;
+    case TP_TRACED_COMPILE:
+        entry.scope = TP_SCOPE_COMPILE;
+        break;
+    default:
+        entry.scope = TP_SCOPE_RANGE;
+        entry.inputs = event->name->role == TP_ROLE_EVALUATE ? NULL : event->inputs;
+    }
+    return tp_enter(thread, now, event->name, &entry);
+}
+
+static void leave(replay *state, const tp_traced_event *event) {
+    int64_t now = event->end + state->result->shift;
+    if (event->type == TP_TRACED_STEP) {
+        if (event == state->step) {
+            end_step(state, now);
+        }
+        return;
+    }
+    tp_thread *thread = state->seats[event->track].thread;
+    tp_leave(thread, now, (uintptr_t)event, false);
+    const tp_name *name = event->name;
+    if (name->role == TP_ROLE_OPTIMIZER && tp_starts_with(name->text, "Optimizer.step#")) {
+        tp_engine_infer_step(state->engine, now, TP_STEP_OPTIMIZER, name->hash | 1);
+    } else if (event->type == TP_TRACED_INSTANCE && tp_outside_modules(thread)) {
+        tp_engine_infer_step(state->engine, now, TP_STEP_MODULE, name->hash | 1);
+    }
+}
+
+/* ---- GPU work and memory ---- */
+
+static void launch(replay *state, tp_thread *thread, const tp_traced_event *event, int64_t now) {
+    tp_launch(thread, now, (uint32_t)event->link);
+    tp_timeline_add(&state->engine->timeline, &thread->lane,
+                    (tp_event){.start = now,
+                               .end = event->end + state->result->shift,
+                               .name = event->name->id,
+                               .track = (uint32_t)thread->id,
+                               .link = (uint32_t)event->link,
+                               .kind = TP_KIND_LAUNCH,
+                               .phase = thread->top->node->label.phase});
+}
+
+static void flush_gpu_work(replay *state) {
+    tp_gpu_add(&state->engine->gpu, state->batch, state->batched);
+    state->batched = 0;
+}
+
+static void add_gpu_work(replay *state, const tp_traced_event *event) {
+    state->batch[state->batched++] =
+        (tp_gpu_record){.start = event->start + state->result->shift,
+                        .end = event->end + state->result->shift,
+                        .bytes = event->value,
+                        .name = event->name,
+                        .correlation = (uint32_t)event->link,
+                        .stream = event->track,
+                        .device = event->device,
+                        .kind = (uint8_t)(TP_KIND_KERNEL + event->type - TP_TRACED_KERNEL)};
+    if (state->batched == GPU_BATCH) {
+        flush_gpu_work(state);
+    }
+}
+
+static void change_memory(replay *state, tp_thread *thread, const tp_traced_event *event,
+                          int64_t now) {
+    tp_ledger *ledger = &state->engine->ledger;
+    int device = event->device;
+    bool failed = event->type == TP_TRACED_SHORTAGE;
+    if (!state->has_base[device]) {
+        state->has_base[device] = true;
+        tp_ledger_set_base(ledger, device, event->allocated - (failed ? 0 : event->value),
+                           event->reserved, 0);
+    } else if (event->reserved != state->reserved[device]) {
+        tp_ledger_reserve(ledger, now, device, event->reserved - state->reserved[device]);
+    }
+    state->reserved[device] = event->reserved;
+    tp_purpose purpose = tp_current_purpose(thread);
+    if (failed) {
+        tp_ledger_suspect_shortage(ledger, now, device, event->value, purpose.node);
+        tp_ledger_confirm_shortage(ledger);
+    } else if (event->value > 0) {
+        tp_ledger_allocate(ledger, now, device, (uintptr_t)event->link, event->value, purpose);
+    } else {
+        tp_ledger_release(ledger, now, device, (uintptr_t)event->link, -event->value, purpose.pass);
+    }
+}
+
+/* ---- The whole ---- */
+
+static bool begin(replay *state, tp_traced_event *event) {
+    int64_t now = event->start + state->result->shift;
+    if (event->type == TP_TRACED_STEP) {
+        return begin_step(state, event, now);
+    }
+    if (tp_traced_on_gpu(event)) {
+        add_gpu_work(state, event);
+        return true;
+    }
+    tp_thread *thread = event->type == TP_TRACED_NOTHING ? NULL : thread_of(state, event);
+    if (!thread) {
+        return true;
+    }
+    if (event->type == TP_TRACED_LAUNCH) {
+        launch(state, thread, event, now);
+    } else if (event->type > TP_TRACED_LAUNCH) {
+        change_memory(state, thread, event, now);
+    } else if (enter(state, thread, event, now)) {
+        return tp_schedule_open(&state->schedule, event);
+    }
+    return true;
+}
+
+static void leave_until(replay *state, int64_t time) {
+    for (const tp_traced_event *event; (event = tp_schedule_close(&state->schedule, time));) {
+        leave(state, event);
+    }
+}
+
+static bool play(replay *state) {
+    const tp_trace *trace = state->trace;
+    tp_schedule *schedule = &state->schedule;
+    tp_replayed *result = state->result;
+    /* Unix time, so that the files of one run agree; but the engine's times are positive. */
+    result->shift = tp_max(trace->base_time, 1 - schedule->first_time);
+    bool marked = trace->own || trace->found[TP_FOUND_STEPS];
+    result->recording = tp_recording_open(state->engine, schedule->first_time + result->shift,
+                                          marked ? TP_STEP_CALLER : TP_STEP_MODULE);
+    if (!result->recording) {
+        return false;
+    }
+    /* What was left out in reading counts too. */
+    memset(result->recording->tallies_at_start, 0, sizeof result->recording->tallies_at_start);
+    if (!trace->own) {
+        drop_empty_last_step(state);
+    }
+    for (size_t i = 0; i < schedule->count; i++) {
+        leave_until(state, schedule->starts[i].time);
+        if (!begin(state, schedule->starts[i].event)) {
+            return false;
+        }
+    }
+    leave_until(state, INT64_MAX);
+    flush_gpu_work(state);
+    return tp_recording_freeze(result->recording, schedule->last_time + result->shift);
+}
+
+bool tp_replay(tp_trace *trace, tp_replayed *result) {
+    tp_engine *engine = trace->engine;
+    TP_STORE(&engine->with_shapes, true);
+    TP_STORE(&engine->with_work, true);
+    TP_STORE(&engine->timeline.enabled, true);
+    tp_ledger_enable(&engine->ledger, true);
+    engine->grad_mode_is_forward =
+        trace->found[TP_FOUND_BACKWARD_NODES] && !trace->found[TP_FOUND_MODULES];
+    replay state = {.trace = trace, .engine = engine, .result = result};
+    state.seats = calloc(trace->thread_count + 1, sizeof *state.seats);
+    bool ok = state.seats && tp_schedule_init(&state.schedule, trace) && play(&state);
+    tp_schedule_destroy(&state.schedule);
+    tp_map_free(&state.paths);
+    tp_map_free(&state.modules);
+    free(state.seats);
+    return ok;
+}

@@ -1,0 +1,358 @@
+#include "trace/trace.h"
+
+#include "trace/chrome.h"
+#include "trace/inputs.h"
+
+#include <stdlib.h>
+
+/* Those from DIMS on are keys of an event's args. */
+#define FIELDS(X)                                                                                  \
+    X(PH, "ph")                                                                                    \
+    X(CAT, "cat") X(NAME, "name") X(PID, "pid") X(TID, "tid") X(TS, "ts") X(DUR, "dur")            \
+        X(ID, "id") X(DIMS, "Input Dims") X(OLD_DIMS, "Input dims") X(TYPES, "Input type")         \
+            X(VALUES, "Concrete Inputs") X(SEQUENCE, "Sequence number")                            \
+                X(FORWARD_THREAD, "Fwd thread id") X(CORRELATION, "correlation")                   \
+                    X(DEVICE, "device") X(STREAM, "stream") X(COPIED, "bytes") X(ADDRESS, "Addr")  \
+                        X(BYTES, "Bytes") X(ALLOCATED, "Total Allocated")                          \
+                            X(RESERVED, "Total Reserved") X(DEVICE_TYPE, "Device Type")            \
+                                X(DEVICE_ID, "Device Id") X(LABEL, "name") X(PHASE, "phase")       \
+                                    X(MODULE, "module")
+
+#define FIELD_ENUMERATOR(id, text) id,
+enum { FIELDS(FIELD_ENUMERATOR) FIELD_COUNT };
+
+#define FIELD_KEY(id, text) {text, sizeof(text) - 1},
+static const tp_json_span KEYS[] = {FIELDS(FIELD_KEY)};
+
+/* Times and sizes stay below these, so that no sum of a few overflows. */
+static const int64_t MAX_TIME = INT64_C(1) << 61;
+static const int64_t MAX_AMOUNT = INT64_C(1) << 52;
+
+static void read_fields(tp_json *json, tp_json_span *fields, bool in_args) {
+    while (tp_json_more(json, '}')) {
+        tp_json_span key = tp_json_key(json);
+        if (!in_args && tp_json_is(key, "args") && tp_json_open(json, '{')) {
+            read_fields(json, fields, true);
+            continue;
+        }
+        tp_json_span value = tp_json_value(json, in_args ? 4 : 3);
+        for (int i = in_args ? DIMS : 0; key.text && i < (in_args ? FIELD_COUNT : DIMS); i++) {
+            if (KEYS[i].length == key.length && memcmp(KEYS[i].text, key.text, key.length) == 0) {
+                fields[i] = value;
+                break;
+            }
+        }
+    }
+}
+
+static int64_t integer(tp_json_span span, int64_t otherwise) {
+    tp_json_number(span, 0, &otherwise);
+    return otherwise;
+}
+
+static int64_t amount(tp_json_span span) {
+    int64_t bytes = integer(span, 0);
+    return llabs(bytes) < MAX_AMOUNT ? bytes : 0;
+}
+
+static uint64_t hash(uint64_t so_far, tp_json_span span) {
+    return tp_mix(so_far, span.text ? tp_hash_text(span.text, span.length) : 0);
+}
+
+static const tp_name *intern(tp_trace *trace, tp_json_span span, tp_name_need need) {
+    char text[TP_MAX_NAME_BYTES + 8];
+    if (!span.text || memchr(span.text, '\\', span.length)) {
+        span = (tp_json_span){text, tp_json_unescape(span, text, sizeof text)};
+    }
+    return tp_intern_text(&trace->engine->names, span.text, span.length, need);
+}
+
+static bool cut_prefix(tp_json_span *span, const char *prefix) {
+    bool found = tp_json_starts(*span, prefix);
+    if (found) {
+        *span = (tp_json_span){span->text + strlen(prefix), span->length - strlen(prefix)};
+    }
+    return found;
+}
+
+/* The capitalised categories are those of torch 1.8 to 1.12. */
+static tp_traced type_of_category(tp_json_span category) {
+    static const struct {
+        const char *category;
+        tp_traced type;
+    } types[] = {
+        {"cpu_op", TP_TRACED_OP},
+        {"kernel", TP_TRACED_KERNEL},
+        {"cuda_runtime", TP_TRACED_LAUNCH},
+        {"cuda_driver", TP_TRACED_LAUNCH},
+        {"user_annotation", TP_TRACED_RANGE},
+        {"gpu_memcpy", TP_TRACED_COPY},
+        {"gpu_memset", TP_TRACED_MEMSET},
+        {"module", TP_TRACED_MODULE},
+        {"phase", TP_TRACED_BACKWARD},
+        {"Operator", TP_TRACED_OP},
+        {"Runtime", TP_TRACED_LAUNCH},
+        {"Kernel", TP_TRACED_KERNEL},
+        {"Memcpy", TP_TRACED_COPY},
+        {"Memset", TP_TRACED_MEMSET},
+    };
+    for (size_t i = 0; i < TP_COUNT_OF(types); i++) {
+        if (tp_json_is(category, types[i].category)) {
+            return types[i].type;
+        }
+    }
+    return TP_TRACED_NOTHING;
+}
+
+static tp_traced type_of_frame(tp_json_span *name) {
+    static const char *const wrappers[] = {"DistributedDataParallel_",  "DataParallel_",
+                                           "FullyShardedDataParallel_", "OptimizedModule_",
+                                           "CheckpointWrapper_",        "ProfiledModule_"};
+    if (!cut_prefix(name, "nn.Module: ")) {
+        return tp_json_starts(*name, "<built-in method run_backward of torch.") ? TP_TRACED_BACKWARD
+                                                                                : TP_TRACED_NOTHING;
+    }
+    for (size_t i = 0; i < TP_COUNT_OF(wrappers); i++) {
+        if (tp_json_starts(*name, wrappers[i])) {
+            return TP_TRACED_NOTHING;
+        }
+    }
+    return TP_TRACED_INSTANCE;
+}
+
+/* It takes off the name whatever only told the type. */
+static tp_traced classify(tp_trace *trace, tp_json_span *fields) {
+    tp_json_span *name = &fields[NAME];
+    if (tp_json_is(fields[PH], "i") || tp_json_is(fields[PH], "I")) {
+        if (tp_json_is(*name, "[OutOfMemory]")) {
+            return TP_TRACED_SHORTAGE;
+        }
+        return tp_json_is(*name, "[memory]") ? TP_TRACED_MEMORY : TP_TRACED_NOTHING;
+    }
+    if (!tp_json_is(fields[PH], "X") && !tp_json_is(fields[PH], "b")) {
+        return TP_TRACED_NOTHING;
+    }
+    if (tp_json_is(fields[CAT], "python_function")) {
+        trace->found[TP_FOUND_FRAMES]++;
+        return type_of_frame(name);
+    }
+    /* torch.autograd.profiler without Kineto has no categories. */
+    tp_traced type =
+        tp_json_is(fields[PID], "CPU functions") ? TP_TRACED_OP : type_of_category(fields[CAT]);
+    if (type != TP_TRACED_OP && type != TP_TRACED_RANGE) {
+        return type;
+    }
+    if (cut_prefix(name, "ProfilerStep#")) {
+        return TP_TRACED_STEP;
+    }
+    bool compiles = tp_json_is(fields[PHASE], "compile") ||
+                    tp_json_is(*name, "entire_frame_compile (dynamo_timed)") ||
+                    tp_json_is(*name, "_compile.compile_inner (dynamo_timed)");
+    return compiles ? TP_TRACED_COMPILE : type;
+}
+
+static uint8_t read_phase(tp_json_span text) {
+    uint8_t phase = 0;
+    while (phase < TP_PHASE_COUNT && !tp_json_is(text, tp_phase_name(phase))) {
+        phase++;
+    }
+    return phase;
+}
+
+static tp_traced_thread *find_thread(tp_trace *trace, const tp_json_span *fields) {
+    int64_t id = integer(fields[TID], -1);
+    uint64_t key = id < 0 ? hash(0, fields[TID]) : tp_mix(0, (uint64_t)id);
+    key = tp_mix(key, (uint64_t)integer(fields[PID], 0));
+    uint64_t known = tp_map_get(&trace->thread_index, key).number;
+    if (!known) {
+        known = trace->thread_count + 1;
+        if (!TP_RESERVE(trace->threads, trace->thread_capacity, known) ||
+            !tp_map_put(&trace->thread_index, key, (tp_value){.number = known})) {
+            return NULL;
+        }
+        trace->bytes += 256; /* with its share of the index, and of the replay */
+        trace->threads[trace->thread_count++] =
+            (tp_traced_thread){(int32_t)(id >= 0 && id <= INT32_MAX ? (uint64_t)id : key >> 33),
+                               trace->engine->names.none};
+    }
+    return &trace->threads[known - 1];
+}
+
+static bool read_inputs(tp_trace *trace, const tp_json_span *fields, tp_traced_event *event) {
+    tp_json_span dims = fields[fields[DIMS].text ? DIMS : OLD_DIMS];
+    if (!dims.text) {
+        return true;
+    }
+    trace->found[TP_FOUND_SHAPES]++;
+    trace->found[TP_FOUND_TYPES] += fields[TYPES].text != NULL;
+    trace->found[TP_FOUND_VALUES] += fields[VALUES].text != NULL;
+    /* Values differ from call to call far more than shapes do, and only these formulas read any. */
+    const tp_formula *formula = event->name->formula;
+    tp_json_span values = formula && formula->counts_flops ? fields[VALUES] : (tp_json_span){0};
+    uint64_t key = hash(hash(hash(0, dims), fields[TYPES]), values);
+    tp_inputs *inputs = tp_map_get(&trace->inputs, key).pointer;
+    if (!inputs) {
+        inputs = tp_parse_inputs(dims, fields[TYPES], values, &trace->bytes);
+        if (!inputs || !tp_map_put(&trace->inputs, key, (tp_value){.pointer = inputs})) {
+            free(inputs);
+            return false;
+        }
+    }
+    event->inputs = inputs;
+    return true;
+}
+
+static bool read_call(tp_trace *trace, const tp_json_span *fields, tp_traced_event *event) {
+    tp_role role = event->name->role;
+    if (role == TP_ROLE_OPTIMIZER || role == TP_ROLE_DATA || role == TP_ROLE_MARKER) {
+        event->type = TP_TRACED_RANGE; /* older versions call them operators */
+    }
+    if (event->type == TP_TRACED_OP) {
+        trace->found[TP_FOUND_OPS]++;
+        event->link = integer(fields[SEQUENCE], -1);
+        event->value = integer(fields[FORWARD_THREAD], 0);
+        trace->found[TP_FOUND_BACKWARD_NODES] += event->value > 0;
+    }
+    if (role == TP_ROLE_EVALUATE) {
+        event->module = intern(trace, fields[MODULE], TP_NAME_NEEDED);
+        return true;
+    }
+    return read_inputs(trace, fields, event);
+}
+
+static bool set_gpu(tp_traced_event *event, int64_t index) {
+    event->device = (uint8_t)(index + 1);
+    return index >= 0 && index + 1 < TP_MAX_DEVICES;
+}
+
+/* These two are false if the event cannot be used. */
+static bool read_gpu_work(const tp_json_span *fields, tp_traced_event *event) {
+    event->link = integer(fields[CORRELATION], -1);
+    event->value = tp_max(0, amount(fields[COPIED]));
+    event->track = (uint32_t)integer(fields[STREAM], integer(fields[TID], 0));
+    return set_gpu(event, integer(fields[DEVICE], integer(fields[PID], 0)));
+}
+
+static bool read_memory(const tp_json_span *fields, tp_traced_event *event) {
+    event->link = integer(fields[ADDRESS], 0);
+    event->value = amount(fields[BYTES]);
+    event->allocated = amount(fields[ALLOCATED]);
+    event->reserved = amount(fields[RESERVED]);
+    return (event->link || event->type == TP_TRACED_SHORTAGE) &&
+           (integer(fields[DEVICE_TYPE], 0) == 0 || set_gpu(event, integer(fields[DEVICE_ID], 0)));
+}
+
+static bool read_time(tp_json_span text, int64_t *time) {
+    return tp_json_number(text, 3, time) && llabs(*time) < MAX_TIME;
+}
+
+static bool read_times(const tp_json_span *fields, tp_traced_event *event) {
+    int64_t duration = 0;
+    if (!read_time(fields[TS], &event->start) ||
+        (tp_json_is(fields[PH], "X") && !read_time(fields[DUR], &duration)) ||
+        duration >= MAX_AMOUNT) {
+        return false;
+    }
+    event->end = event->start + tp_max(0, duration);
+    /* CUPTI gives zeros for work that it could not time. */
+    return !tp_traced_on_gpu(event) || (duration >= 0 && (event->start || duration));
+}
+
+static bool keep(tp_trace *trace, const tp_json_span *fields, tp_traced_event *event) {
+    if (!tp_traced_on_gpu(event)) {
+        const tp_traced_thread *thread = find_thread(trace, fields);
+        if (!thread) {
+            return false;
+        }
+        event->track = (uint32_t)(thread - trace->threads);
+        int64_t process = integer(fields[PID], 0);
+        trace->process = trace->process ? trace->process : process;
+        trace->found[TP_FOUND_OTHER_PROCESSES] += process != trace->process;
+    }
+    if (!TP_RESERVE(trace->events, trace->capacity, trace->count + 1)) {
+        return false;
+    }
+    trace->events[trace->count++] = *event;
+    trace->bytes += sizeof *event;
+    return !tp_json_is(fields[PH], "b") ||
+           tp_map_put(&trace->begun, hash(hash(event->track, fields[ID]), fields[NAME]),
+                      (tp_value){.number = trace->count});
+}
+
+/* A thread's name, or the end of an event. */
+static bool read_addition(tp_trace *trace, const tp_json_span *fields) {
+    tp_traced_thread *thread = find_thread(trace, fields);
+    if (!thread) {
+        return false;
+    }
+    if (tp_json_is(fields[PH], "M")) {
+        thread->name = intern(trace, fields[LABEL], TP_NAME_SPARE);
+        return true;
+    }
+    uint64_t key = hash(hash((uint64_t)(thread - trace->threads), fields[ID]), fields[NAME]);
+    uint64_t begun = tp_map_get(&trace->begun, key).number;
+    int64_t end = 0;
+    if (begun && read_time(fields[TS], &end)) {
+        trace->events[begun - 1].end = tp_max(trace->events[begun - 1].start, end);
+    }
+    return true;
+}
+
+bool tp_trace_read_event(tp_trace *trace, tp_json *json) {
+    if (!tp_json_open(json, '{')) {
+        tp_json_value(json, 2);
+        return true;
+    }
+    tp_json_span fields[FIELD_COUNT] = {0};
+    read_fields(json, fields, false);
+    if (json->fault) {
+        return true;
+    }
+    if (tp_json_is(fields[PH], "e") ||
+        (tp_json_is(fields[PH], "M") && tp_json_is(fields[NAME], "thread_name"))) {
+        return read_addition(trace, fields);
+    }
+    tp_traced_event event = {.type = classify(trace, fields), .link = -1};
+    if (event.type == TP_TRACED_NOTHING) {
+        return true;
+    }
+    event.phase = read_phase(fields[PHASE]);
+    bool on_gpu = tp_traced_on_gpu(&event);
+    bool of_memory = event.type == TP_TRACED_MEMORY || event.type == TP_TRACED_SHORTAGE;
+    if (!read_times(fields, &event) || (on_gpu && !read_gpu_work(fields, &event)) ||
+        (of_memory && !read_memory(fields, &event))) {
+        tp_tally_add(&trace->engine->tallies, TP_TALLY_BAD_TIME_RECORDS, on_gpu);
+        trace->found[TP_FOUND_UNREADABLE] += !on_gpu;
+        return true;
+    }
+    if (event.type == TP_TRACED_STEP) {
+        event.link = integer(fields[NAME], -1);
+        trace->found[TP_FOUND_STEPS]++;
+    } else if (event.type == TP_TRACED_BACKWARD) {
+        event.name = trace->engine->names.none;
+    } else if (!of_memory) {
+        event.name = intern(trace, fields[NAME],
+                            event.type == TP_TRACED_RANGE ? TP_NAME_SPARE : TP_NAME_NEEDED);
+    }
+    if (event.type == TP_TRACED_LAUNCH) {
+        event.link = integer(fields[CORRELATION], -1);
+        trace->found[TP_FOUND_API_CALLS]++;
+    }
+    trace->found[TP_FOUND_GPU_WORK] += on_gpu;
+    trace->found[TP_FOUND_MEMORY] += of_memory;
+    trace->found[TP_FOUND_MODULES] +=
+        event.type == TP_TRACED_MODULE || event.type == TP_TRACED_INSTANCE;
+    bool has_inputs = event.type == TP_TRACED_OP || event.type == TP_TRACED_RANGE;
+    return (!has_inputs || read_call(trace, fields, &event)) && keep(trace, fields, &event);
+}
+
+void tp_trace_destroy(tp_trace *trace) {
+    for (size_t i = 0; trace->inputs.slots && i <= trace->inputs.mask; i++) {
+        free(trace->inputs.slots[i].value.pointer);
+    }
+    tp_map_free(&trace->inputs);
+    tp_map_free(&trace->begun);
+    tp_map_free(&trace->thread_index);
+    free(trace->threads);
+    free(trace->events);
+}

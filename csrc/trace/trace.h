@@ -1,0 +1,102 @@
+/* A Chrome trace that is being read: those of its events that mean something here, made small.
+ * A file has them in any order, so they wait here until all can be replayed in order of time. */
+#ifndef TP_TRACE_TRACE_H
+#define TP_TRACE_TRACE_H
+
+#include "core/engine.h"
+#include "trace/json.h"
+
+/* At one time, events are replayed in this order. The calls are those from OP to BACKWARD. */
+typedef enum {
+    TP_TRACED_STEP,
+    TP_TRACED_OP,
+    TP_TRACED_RANGE,
+    TP_TRACED_COMPILE,
+    TP_TRACED_MODULE,   /* named by its path */
+    TP_TRACED_INSTANCE, /* a module named by its class and a number */
+    TP_TRACED_BACKWARD,
+    TP_TRACED_LAUNCH,
+    TP_TRACED_MEMORY,
+    TP_TRACED_SHORTAGE,
+    TP_TRACED_KERNEL,
+    TP_TRACED_COPY,
+    TP_TRACED_MEMSET,
+    TP_TRACED_NOTHING,
+} tp_traced;
+
+/* What a trace turned out to hold, counted for the notes on what it lacks. */
+#define TP_FINDS(X)                                                                                \
+    X(STEPS, "steps")                                                                              \
+    X(OPS, "ops")                                                                                  \
+    X(SHAPES, "shapes")                                                                            \
+    X(TYPES, "types")                                                                              \
+    X(VALUES, "values")                                                                            \
+    X(BACKWARD_NODES, "backward_nodes")                                                            \
+    X(MODULES, "modules")                                                                          \
+    X(FRAMES, "frames")                                                                            \
+    X(MEMORY, "memory")                                                                            \
+    X(API_CALLS, "api_calls")                                                                      \
+    X(GPU_WORK, "gpu_work")                                                                        \
+    X(OTHER_PROCESSES, "other_processes")                                                          \
+    X(UNREADABLE, "unreadable")                                                                    \
+    X(EMPTY_LAST_STEP, "empty_last_step")
+
+#define TP_FIND_ENUMERATOR(id, text) TP_FOUND_##id,
+typedef enum { TP_FINDS(TP_FIND_ENUMERATOR) TP_FOUND_COUNT } tp_find;
+
+typedef struct {
+    int64_t start, end;
+    int64_t link;  /* a sequence number, correlation id, address or step's index; or negative */
+    int64_t value; /* bytes; or a backward node's forward thread */
+    union {
+        struct {
+            const tp_name *name;
+            union {
+                const tp_inputs *inputs;
+                const tp_name *module; /* of autograd's wrapper, which has no inputs */
+            };
+        };
+        struct {
+            int64_t allocated, reserved;
+        };
+    };
+    uint32_t track; /* an index into the threads; for GPU work, the stream */
+    uint8_t type;
+    uint8_t device;
+    uint8_t phase; /* only torchprof's traces say; else TP_PHASE_COUNT */
+} tp_traced_event;
+
+typedef struct {
+    int32_t id;
+    const tp_name *name;
+} tp_traced_thread;
+
+/* Zeroed at first, but for the engine, which keeps the names. */
+typedef struct {
+    tp_engine *engine;
+    tp_traced_event *events;
+    size_t count, capacity;
+    tp_traced_thread *threads;
+    size_t thread_count, thread_capacity;
+    tp_map thread_index;
+    tp_map inputs; /* by the hash of their text */
+    tp_map begun;  /* events whose end is an event of its own, by id */
+    size_t bytes;  /* about how much memory all this takes */
+    int64_t process;
+    int64_t base_time;
+    bool own; /* torchprof wrote it */
+    int64_t found[TP_FOUND_COUNT];
+} tp_trace;
+
+static inline bool tp_traced_on_gpu(const tp_traced_event *event) {
+    return event->type >= TP_TRACED_KERNEL && event->type <= TP_TRACED_MEMSET;
+}
+
+/* Reads one member of the array of events, and keeps nothing of it after a fault in the text.
+ * False without memory. */
+bool tp_trace_read_event(tp_trace *trace, tp_json *json);
+
+/* Leaves the engine alone. */
+void tp_trace_destroy(tp_trace *trace);
+
+#endif

@@ -1,0 +1,75 @@
+"""Reads an engine's recording, of a running program or of a trace, into a snapshot's fields."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from torchprof import _core
+from torchprof.data import table as tables
+from torchprof.data.snapshot import CURVE_POINT, STEP, MemoryUse, Part, Place, Run, Shortage, fold
+from torchprof.data.table import PHASES, Table
+
+
+def _place(module: str, op: str, phase: int) -> Place:
+    return Place(module or None, op or None, PHASES[phase])
+
+
+@dataclass(frozen=True)
+class NativeReader:
+    """It leaves out what the run's detail lacks, and with an `owner` all outside its regions."""
+
+    recording: _core.Recording  # frozen
+    run: Run
+    owner: int | None = None
+
+    def _table(self, rows: bytes) -> Table:
+        table = tables.from_bytes(rows)
+        if self.owner is not None:
+            table = tables.within(table, self.owner)
+        table = table.copy()
+        table["tag"][0] = -1 if self.run.rank is None else self.run.rank
+        table["tag"][table["kind"] == tables.Kind.REGION] = 0  # owners mean nothing from here on
+        return fold(table, self.run.detail)
+
+    def parts(self) -> tuple[tuple[Part, ...], list[int]]:
+        """The parts, and the times before, between and after them."""
+        raw_parts, detail = self.recording.parts(), self.run.detail
+        parts = tuple(
+            Part(
+                steps,
+                end - start,
+                self._table(rows),
+                {
+                    device: MemoryUse(before, peak, reserved, time, _place(*place))
+                    for device, before, peak, reserved, time, place in memory
+                    if detail.memory
+                },
+                {device: (first, last) for device, first, last in spans if detail.gpu},
+            )
+            for start, end, steps, rows, spans, memory in raw_parts
+        )
+        return parts, [raw_parts[0][0], *(part[1] for part in raw_parts)]
+
+    def steps(self, first_index: int = 0) -> NDArray[np.void]:
+        first, rows = self.recording.steps()
+        columns = np.frombuffer(rows, np.int64).reshape(-1, len(STEP.names or ()) - 1)
+        indices = first_index + first + np.arange(len(columns))
+        return np.column_stack([indices, columns]).view(STEP).reshape(-1)
+
+    def curves(self) -> dict[int, NDArray[np.void]]:
+        curves = {
+            device: np.frombuffer(points, CURVE_POINT)
+            for device, points in self.recording.curves()
+            if self.run.detail.memory
+        }
+        return {device: points[points["time"] != 0] for device, points in curves.items()}
+
+    def shortage(
+        self, raw: tuple[int, int, int, int, int, tuple[str, str, int], bytes], start: int
+    ) -> Shortage | None:
+        time, device, request, allocated, reserved, place, rows = raw
+        if time < start or not self.run.detail.memory:
+            return None
+        table = self._table(rows)
+        return Shortage(time, device, request, allocated, reserved, _place(*place), table)

@@ -1,0 +1,150 @@
+"""What our Chrome trace says in its head, because its events cannot, and reading that back."""
+
+from collections import Counter
+from dataclasses import replace
+from typing import Annotated, TypeAlias
+
+import msgspec
+import numpy as np
+
+from torchprof import _core
+from torchprof.data.snapshot import MemoryUse, Run, Snapshot, join_strings
+from torchprof.data.table import OTHER, Kind, Table, whole
+from torchprof.data.timeline import EVENT, is_gpu_work
+
+Time: TypeAlias = Annotated[int, msgspec.Meta(ge=-(1 << 61), le=1 << 61)]
+Count: TypeAlias = Annotated[int, msgspec.Meta(ge=0)]
+
+
+class Work(msgspec.Struct, array_like=True):
+    """Of all the calls of one operator with one set of shapes."""
+
+    op: str
+    shapes: str
+    dtype: str
+    calls: Count = 0
+    flops: Count = 0
+    bytes_moved: Count = 0
+    formula_calls: Count = 0
+
+
+class OwnHead(msgspec.Struct):
+    notes: tuple[str, ...] = ()
+    run: Run | None = None
+    windows: tuple[tuple[Time, Time], ...] = ()  # when it recorded, in ns of the trace's clock
+    work: list[Work] | None = None
+    memory: dict[Annotated[int, msgspec.Meta(ge=0, le=255)], MemoryUse] = {}
+
+
+def _work(snapshot: Snapshot) -> list[Work] | None:
+    detail, table, strings = snapshot.run.detail, snapshot.total.table, snapshot.strings
+    ops = table[table["kind"] == Kind.OP]
+    replayed = (ops["formula_calls"] > ops["calls"]).any()  # in a graph, where no event shows it
+    if replayed or not (detail.flops and detail.shapes):
+        return None
+    found: dict[tuple[int, int], Work] = {}
+    columns = ["name", "shapes", "dtype", "calls", "formula_calls"]
+    halves = ["flops_low", "flops_high", "moved_low", "moved_high"]
+    for name, shapes, dtype, calls, formula_calls, *sums in ops[columns + halves].tolist():
+        text = "" if strings[shapes] == OTHER else strings[shapes]  # as the event has it
+        work = found.setdefault((name, shapes), Work(strings[name], text, strings[dtype]))
+        work.calls += calls
+        work.flops += whole(*sums[:2])
+        work.bytes_moved += whole(*sums[2:])
+        work.formula_calls += formula_calls
+    return [work for work in found.values() if work.formula_calls or work.bytes_moved]
+
+
+def describe(
+    snapshot: Snapshot, origin: int, start: int | None, end: int | None, gap: str | None
+) -> OwnHead:
+    """Of the trace from `start` to `end`, whose times count from `origin`."""
+    windows = [
+        (
+            max(piece.complete_from, piece.start, start or piece.start) - origin,
+            min(piece.end, end or piece.end) - origin,
+        )
+        for piece in snapshot.timeline
+    ]
+    return OwnHead(
+        notes=(*snapshot.notes, *([gap] if gap else [])),
+        run=snapshot.run,
+        windows=tuple((first, last) for first, last in windows if first < last),
+        work=_work(snapshot),
+        memory=snapshot.total.memory if start is None and not gap else {},
+    )
+
+
+def _with_work(snapshot: Snapshot, listed: list[Work]) -> Snapshot:
+    """Gives each call the mean of its kind, rounded so that all of them give the exact sum."""
+    strings, _ = join_strings(snapshot.strings, [work.dtype for work in listed])
+    ids = {text: index for index, text in enumerate(strings)}
+    known = {(ids.get(w.op), ids.get(w.shapes)): w for w in listed if w.calls}
+    seen: Counter[tuple[int, int]] = Counter()
+
+    def filled(table: Table) -> Table:
+        table = table.copy()
+        for index in np.flatnonzero(table["kind"] == Kind.OP).tolist():
+            row = table[index]
+            key = int(row["name"]), int(row["shapes"])
+            if work := known.get(key):
+                before, after = seen[key], seen[key] + int(row["calls"])
+                seen[key] = after
+                flops, moved, formula_calls = (
+                    amount * after // work.calls - amount * before // work.calls
+                    for amount in (work.flops, work.bytes_moved, work.formula_calls)
+                )
+                row["flops_high"], row["flops_low"] = divmod(flops, 1 << _core.LOW_BITS)
+                row["moved_high"], row["moved_low"] = divmod(moved, 1 << _core.LOW_BITS)
+                row["formula_calls"], row["dtype"] = max(formula_calls, flops > 0), ids[work.dtype]
+        return table
+
+    parts = tuple(replace(part, table=filled(part.table)) for part in snapshot.parts)
+    return replace(snapshot, strings=strings, parts=parts)
+
+
+def _gpu_span_ns(snapshot: Snapshot, window_starts: list[int]) -> int:
+    """Without the time between the windows."""
+    blocks = [block[is_gpu_work(block)] for block in snapshot.timeline[0].blocks()]
+    work = np.concatenate([np.empty(0, EVENT), *blocks])
+    windows = np.searchsorted(window_starts, work["start"], "right")
+    keys, group = np.unique(windows << 8 | work["device"], return_inverse=True)
+    first, last = np.full(len(keys), np.iinfo(np.int64).max), np.zeros(len(keys), np.int64)
+    np.minimum.at(first, group, work["start"])
+    np.maximum.at(last, group, work["end"])
+    return int((last - first).sum())
+
+
+def _within_windows(
+    snapshot: Snapshot, bounds: list[int], windows: list[tuple[int, int]]
+) -> Snapshot:
+    inner = [windows[0][0], *bounds[1:-1], windows[-1][1]]
+    parts = [
+        replace(part, wall_ns=sum(max(0, min(end, b) - max(start, a)) for a, b in windows))
+        for part, start, end in zip(snapshot.parts, inner, inner[1:], strict=False)
+    ]
+    if len(windows) > 1:
+        parts = [replace(part, spans={}) for part in parts]
+        span_ns = _gpu_span_ns(snapshot, [start for start, _ in windows])
+        parts[-1] = replace(parts[-1], other_spans_ns=span_ns)
+    return replace(snapshot, parts=tuple(parts))
+
+
+def restore(snapshot: Snapshot, head: OwnHead, bounds: list[int], shift: int) -> Snapshot:
+    """`bounds` are the times around the snapshot's parts, and `shift` its clock's lead."""
+    notes = [*head.notes]
+    if head.windows:
+        windows = sorted((start + shift, end + shift) for start, end in head.windows)
+        snapshot = _within_windows(snapshot, bounds, windows)
+    table = snapshot.total.table
+    others = [index for index, text in enumerate(snapshot.strings) if text == OTHER]
+    capped = np.isin(table["shapes"][table["kind"] == Kind.OP], others).any()
+    if head.work is not None and not capped:
+        snapshot = _with_work(snapshot, head.work)
+        detail = msgspec.structs.replace(snapshot.run.detail, flops=True)
+        snapshot = replace(snapshot, run=msgspec.structs.replace(snapshot.run, detail=detail))
+    else:
+        notes.append("this trace does not hold the FLOPs; a .tprof file does")
+    notes.append("this trace does not say who holds the memory; a .tprof file does")
+    parts = (*snapshot.parts[:-1], replace(snapshot.parts[-1], memory=head.memory))
+    return replace(snapshot, parts=parts, notes=tuple(dict.fromkeys([*snapshot.notes, *notes])))
