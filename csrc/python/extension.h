@@ -33,7 +33,6 @@ PyObject *tp_table_to_bytes(tp_table *table);
 PyObject *tp_adopt_recording(struct tp_recording *recording);
 
 /* What _core's functions of the same names give, of any engine. */
-PyObject *tp_read_names(tp_engine *engine);
 PyObject *tp_read_shortage(tp_engine *engine);
 PyObject *tp_read_timeline(tp_engine *engine, int64_t since, bool unspilled_only);
 

@@ -202,6 +202,15 @@ static PyObject *recording_tallies(PyObject *self, PyObject *Py_UNUSED(unused)) 
     return counts;
 }
 
+static PyObject *recording_names(PyObject *self, PyObject *Py_UNUSED(unused)) {
+    tp_recording *recording = require_open(self);
+    PyObject *list = recording ? PyList_New(0) : NULL;
+    for (uint32_t id = 0; list && id < TP_ACQUIRE(&recording->engine->names.count); id++) {
+        append(&list, decode(recording->engine->names.by_id[id]));
+    }
+    return list;
+}
+
 static PyTypeObject recording_type = {
     .ob_base = PyVarObject_HEAD_INIT(NULL, 0).tp_name = "torchprof._core.Recording",
     .tp_basicsize = sizeof(recording_object),
@@ -217,6 +226,7 @@ static PyTypeObject recording_type = {
             {"steps", recording_steps, METH_NOARGS, NULL},
             {"curves", recording_curves, METH_NOARGS, NULL},
             {"tallies", recording_tallies, METH_NOARGS, NULL},
+            {"names", recording_names, METH_NOARGS, NULL},
             {"close", recording_close, METH_NOARGS, NULL},
             {0},
         },
@@ -231,14 +241,6 @@ PyObject *tp_adopt_recording(tp_recording *recording) {
     self->recording = recording;
     self->owns_engine = true;
     return (PyObject *)self;
-}
-
-PyObject *tp_read_names(tp_engine *engine) {
-    PyObject *list = PyList_New(0);
-    for (uint32_t id = 0; list && id < TP_ACQUIRE(&engine->names.count); id++) {
-        append(&list, decode(engine->names.by_id[id]));
-    }
-    return list;
 }
 
 PyObject *tp_read_shortage(tp_engine *engine) {
@@ -265,11 +267,6 @@ PyObject *tp_read_timeline(tp_engine *engine, int64_t since, bool unspilled_only
     return result;
 }
 
-static PyObject *read_names(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(unused)) {
-    tp_engine *engine = tp_require_engine();
-    return engine ? tp_read_names(engine) : NULL;
-}
-
 static PyObject *read_shortage(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(unused)) {
     tp_engine *engine = tp_require_engine();
     return engine ? tp_read_shortage(engine) : NULL;
@@ -287,7 +284,6 @@ static PyObject *read_timeline(PyObject *Py_UNUSED(module), PyObject *args) {
 
 int tp_add_recording(PyObject *module) {
     static PyMethodDef functions[] = {
-        {"read_names", read_names, METH_NOARGS, NULL},
         {"read_shortage", read_shortage, METH_NOARGS, NULL},
         {"read_timeline", read_timeline, METH_VARARGS, NULL},
         {0},

@@ -40,10 +40,9 @@ static PyObject *describe(tp_trace *trace, const tp_text *head, const tp_replaye
     trace->engine = NULL;
     PyObject *timeline = tp_read_timeline(engine, INT64_MIN, true);
     tp_timeline_spill_to(&engine->timeline, -1);
-    PyObject *names = timeline ? tp_read_names(engine) : NULL;
-    PyObject *shortage = names ? tp_read_shortage(engine) : NULL;
+    PyObject *shortage = timeline ? tp_read_shortage(engine) : NULL;
     PyObject *finds = shortage ? read_finds(trace) : NULL;
-    return Py_BuildValue("NNNNNy#y#LLL", tp_adopt_recording(replayed->recording), names, shortage,
+    return Py_BuildValue("NNNNy#y#LLL", tp_adopt_recording(replayed->recording), shortage,
                          timeline, finds, head->text ? head->text : "", (Py_ssize_t)head->length,
                          replayed->step_count ? (const char *)replayed->step_indices : "",
                          (Py_ssize_t)(replayed->step_count * sizeof(int64_t)),

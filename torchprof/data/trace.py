@@ -169,7 +169,7 @@ def read(file: io.BufferedReader, path: Path) -> Snapshot:
         replayed = _core.read_trace(
             _chunks(file, advance).__next__, MAX_EVENT_BYTES, spill.descriptor
         )
-    recording, strings, shortage, timeline, found, members, indices, process, base, shift = replayed
+    recording, shortage, timeline, found, members, indices, process, base, shift = replayed
     with contextlib.closing(recording):
         head = _decode_head(members)
         tallies = dict(zip(_core.TALLIES, recording.tallies(), strict=True))
@@ -190,7 +190,7 @@ def read(file: io.BufferedReader, path: Path) -> Snapshot:
         events, spilled = np.frombuffer(timeline[0], EVENT), range(timeline[1])
         snapshot = Snapshot(
             run=run,
-            strings=strings,
+            strings=recording.names(),  # after the parts, since reading them adds some
             parts=parts,
             steps=steps,
             curves=reader.curves(),

@@ -118,7 +118,7 @@ class Recording:
         timeline = self._timeline(run, start, end)
         return Snapshot(
             run=run,
-            strings=_core.read_names(),  # last, since other threads go on adding to them
+            strings=self._native.names(),  # last, since other threads go on adding to them
             parts=parts,
             steps=reader.steps(self._first_step),
             curves=reader.curves(),

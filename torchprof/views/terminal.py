@@ -151,7 +151,7 @@ class _Report:
         total = sum(map(self.own_time, every))
         found = [row for row in every if getattr(row, key) and self.own_time(row)][:TABLE_LINES]
         rates = self.snapshot.run.detail.flops
-        shares = any(row.peak_flops_pct or row.peak_bandwidth_pct for row in found)
+        shares = rates and any(row.peak_flops_pct or row.peak_bandwidth_pct for row in found)
         body = []
         for row in found:
             cells = [
@@ -172,11 +172,14 @@ class _Report:
     def memory(self) -> Iterator[str]:
         snapshot, summary = self.snapshot, self.summary
         use = snapshot.total.memory.get(snapshot.main_device)
-        if not use or not use.peak_bytes:
+        if not use or not use.peak_bytes or not snapshot.run.detail.memory:
             return
         kinds = sorted(rows(snapshot, "memory_kind"), key=lambda row: -(row.bytes_at_peak or 0))
         held = [f"{r.memory_kind} {text.size(r.bytes_at_peak)}" for r in kinds if r.bytes_at_peak]
         where = _place(use.peak_place)
+        if snapshot.processes > 1:
+            yield _wrapped(f"The ranks' peaks together hold {', '.join(held)}.")
+            return
         yield _wrapped(
             f"The peak on {device_name(snapshot.main_device)} holds {', '.join(held)}."
             + (f" It comes in {where}." if where else "")
