@@ -26,6 +26,7 @@ MAX_REGIONS_PER_PARENT: int
 MAX_RESULTS: int
 CURVE_POINTS: int
 RECENT_EVENTS: int
+STREAM_ROW_STRIDE: int
 
 # Saved data
 def merge_rows(rows: NDArray[Any], /) -> bytes: ...
@@ -39,6 +40,7 @@ def format_trace(
     first_correlation: int,
     /,
 ) -> bytes: ...
+def stream_row_assigner() -> Callable[[NDArray[Any]], None]: ...
 
 class NotATraceError(ValueError): ...
 

@@ -3,6 +3,7 @@
 
 #include "core/groups.h"
 #include "trace/chrome.h"
+#include "trace/stream_rows.h"
 
 PyObject *tp_table_to_bytes(tp_table *table) {
     PyObject *bytes = table->failed
@@ -131,13 +132,45 @@ static PyObject *format_trace(PyObject *Py_UNUSED(module), PyObject *args) {
     return bytes;
 }
 
+static void free_stream_rows(PyObject *capsule) {
+    tp_map *rows = PyCapsule_GetPointer(capsule, NULL);
+    tp_free_stream_rows(rows);
+    PyMem_Free(rows);
+}
+
+static PyObject *assign_stream_rows(PyObject *capsule, PyObject *args) {
+    Py_buffer events;
+    size_t count = 0;
+    if (!PyArg_ParseTuple(args, "w*", &events) || !count_items(&events, sizeof(tp_event), &count)) {
+        return NULL;
+    }
+    bool ok = tp_assign_stream_rows(PyCapsule_GetPointer(capsule, NULL), events.buf, count);
+    PyBuffer_Release(&events);
+    return ok ? Py_NewRef(Py_None) : PyErr_NoMemory();
+}
+
+static PyObject *stream_row_assigner(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(unused)) {
+    static PyMethodDef method = {"assign_stream_rows", assign_stream_rows, METH_VARARGS, NULL};
+    tp_map *rows = PyMem_Calloc(1, sizeof *rows);
+    PyObject *capsule = rows ? PyCapsule_New(rows, NULL, free_stream_rows) : PyErr_NoMemory();
+    if (!capsule) {
+        PyMem_Free(rows);
+        return NULL;
+    }
+    PyObject *function = PyCFunction_New(&method, capsule);
+    Py_DECREF(capsule);
+    return function;
+}
+
 int tp_add_tables(PyObject *module) {
     static PyMethodDef functions[] = {
         {"merge_rows", merge_rows, METH_VARARGS, NULL},
         {"rows_within", rows_within, METH_VARARGS, NULL},
         {"group_rows", group_rows, METH_VARARGS, NULL},
         {"format_trace", format_trace, METH_VARARGS, NULL},
+        {"stream_row_assigner", stream_row_assigner, METH_NOARGS, NULL},
         {0},
     };
-    return PyModule_AddFunctions(module, functions);
+    return PyModule_AddFunctions(module, functions) ||
+           PyModule_AddIntConstant(module, "STREAM_ROW_STRIDE", TP_STREAM_ROW_STRIDE);
 }

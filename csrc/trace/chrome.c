@@ -64,7 +64,8 @@ static bool on_gpu(const tp_event *event) {
 
 static void put_place(pen *out, const tp_event *event, int64_t time) {
     put_number(out, ",\"pid\":", on_gpu(event) ? event->device - 1 : out->setting->process);
-    put_number(out, ",\"tid\":", event->track);
+    put_number(out, ",\"tid\":",
+               event->track + (on_gpu(event) ? (int64_t)event->flags * TP_STREAM_ROW_STRIDE : 0));
     put_microseconds(out, ",\"ts\":", out->setting->origin, time);
 }
 

@@ -4,6 +4,9 @@
 
 #include "core/timeline.h"
 
+/* The flags of GPU work say which of its stream's rows it is on. Their ids are this far apart. */
+enum { TP_STREAM_ROW_STRIDE = 1 << 24 };
+
 typedef struct {
     const char *text;
     size_t length;

@@ -83,7 +83,7 @@ def _head(snapshot: Snapshot, base_ns: int, gap: str | None, own: OwnHead) -> by
 
 
 def _frame(
-    snapshot: Snapshot, steps: Any, origin: int, streams: set[tuple[int, int]]
+    snapshot: Snapshot, steps: Any, origin: int, streams: set[tuple[int, int, int]]
 ) -> Iterator[object]:
     """The steps, and the names of the tracks."""
     pid, table = snapshot.run.pid, snapshot.total.table
@@ -102,11 +102,12 @@ def _frame(
     yield _label("thread_sort_index", pid, STEPS_TRACK, sort_index=-1)
     for thread, name in table[table["kind"] == Kind.THREAD][["tag", "name"]].tolist():
         yield _label("thread_name", pid, thread, name=snapshot.strings[name])
-    for gpu in {device - 1 for device, _ in streams} - {pid}:
+    for gpu in {device - 1 for device, _, _ in streams} - {pid}:
         yield _label("process_name", gpu, 0, name=f"GPU {gpu}")
         yield _label("process_sort_index", gpu, 0, sort_index=(1 << 23) + gpu)
-    for device, stream in sorted(streams):
-        yield _label("thread_name", device - 1, stream, name=f"stream {stream}")
+    for device, stream, row in sorted(streams):
+        name = f"stream {stream}" + (f", overlapping ({row})" if row else "")
+        yield _label("thread_name", device - 1, stream + row * _core.STREAM_ROW_STRIDE, name=name)
 
 
 def _describe_gap(snapshot: Snapshot, missing_steps: int, start: int | None) -> str | None:
@@ -138,7 +139,8 @@ def write(snapshot: Snapshot, path: PathLike, choice: StepChoice = None) -> str 
     base_ns = first_ns - first_ns % ORIGIN_PERIOD_NS
     origin = base_ns - snapshot.run.unix_offset_ns
     strings = tuple(json.dumps(text, ensure_ascii=False).encode() for text in snapshot.strings)
-    streams: set[tuple[int, int]] = set()
+    streams: set[tuple[int, int, int]] = set()  # device, stream, row
+    assign_stream_rows = _core.stream_row_assigner()
     with contextlib.ExitStack() as stack:
         file: Any = stack.enter_context(replacing(path))
         if os.fspath(path).endswith(".gz"):
@@ -149,12 +151,14 @@ def write(snapshot: Snapshot, path: PathLike, choice: StepChoice = None) -> str 
         for piece in snapshot.timeline:
             first_correlation = correlations
             for block in piece.blocks(start, end):
+                assign_stream_rows(block)
                 file.write(
                     _core.format_trace(block, strings, snapshot.run.pid, origin, first_correlation)
                 )
                 work = block[is_gpu_work(block)]
-                tracks = np.unique(work["device"].astype(np.int64) << 32 | work["track"])
-                streams.update(divmod(track, 1 << 32) for track in tracks.tolist())
+                rows = work["track"].astype(np.int64) << 8 | work["flags"]
+                _, firsts = np.unique(rows << 8 | work["device"], return_index=True)
+                streams.update(work[firsts][["device", "track", "flags"]].tolist())
                 links = block["link"][block["kind"] == Kind.LAUNCH]
                 correlations = max(correlations, first_correlation + int(links.max(initial=0)))
         for event in _frame(snapshot, steps[whole], origin, streams):
