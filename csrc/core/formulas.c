@@ -241,10 +241,10 @@ static bool cudnn_rnn(const tp_formula *formula, const tp_inputs *inputs, tp_wor
     const tp_arg *input = tensor(inputs, 0, 2);
     size_t options = formula->detail[0];
     uint64_t mode = (uint64_t)integer(inputs, options + MODE);
-    if (!input || mode >= TP_COUNT_OF(gates_by_mode)) {
+    uint64_t hidden = (uint64_t)integer(inputs, options + HIDDEN);
+    if (!input || !hidden || mode >= TP_COUNT_OF(gates_by_mode)) {
         return false;
     }
-    uint64_t hidden = (uint64_t)integer(inputs, options + HIDDEN);
     uint64_t projection = (uint64_t)integer(inputs, options + PROJECTION);
     uint64_t layers = (uint64_t)integer(inputs, options + LAYERS);
     uint64_t directions = integer(inputs, options + BIDIRECTIONAL) ? 2 : 1;
