@@ -76,8 +76,10 @@ static void drop_empty_last_step(replay *state) {
         if (event->type == TP_TRACED_STEP) {
             event->type = TP_TRACED_NOTHING;
             found[TP_FOUND_EMPTY_LAST_STEP] = 1;
+            return;
         }
-        if (found[TP_FOUND_EMPTY_LAST_STEP] || event->type <= TP_TRACED_LAUNCH) {
+        /* The loop may still have asked its DataLoader for a batch, and got none. */
+        if (event->type <= TP_TRACED_LAUNCH && event->name->role != TP_ROLE_DATA) {
             return;
         }
     }

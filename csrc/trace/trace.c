@@ -8,8 +8,9 @@
 /* Those from DIMS on are keys of an event's args. */
 #define FIELDS(X)                                                                                  \
     X(PH, "ph")                                                                                    \
-    X(CAT, "cat") X(NAME, "name") X(PID, "pid") X(TID, "tid") X(TS, "ts") X(DUR, "dur")            \
-        X(ID, "id") X(DIMS, "Input Dims") X(OLD_DIMS, "Input dims") X(TYPES, "Input type")         \
+    X(CAT, "cat")                                                                                  \
+    X(NAME, "name") X(PID, "pid") X(TID, "tid") X(TS, "ts") X(DUR, "dur") X(ID, "id")              \
+        X(DIMS, "Input Dims") X(OLD_DIMS, "Input dims") X(TYPES, "Input type")                     \
             X(VALUES, "Concrete Inputs") X(SEQUENCE, "Sequence number")                            \
                 X(FORWARD_THREAD, "Fwd thread id") X(CORRELATION, "correlation")                   \
                     X(DEVICE, "device") X(STREAM, "stream") X(COPIED, "bytes") X(ADDRESS, "Addr")  \

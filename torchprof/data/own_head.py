@@ -15,6 +15,8 @@ from torchprof.data.timeline import EVENT, is_gpu_work
 Time: TypeAlias = Annotated[int, msgspec.Meta(ge=-(1 << 61), le=1 << 61)]
 Count: TypeAlias = Annotated[int, msgspec.Meta(ge=0)]
 
+_LOSSES = ("dropped_records", "bad_time_records")
+
 
 class Work(msgspec.Struct, array_like=True):
     """Of all the calls of one operator with one set of shapes."""
@@ -32,6 +34,8 @@ class OwnHead(msgspec.Struct):
     notes: tuple[str, ...] = ()
     run: Run | None = None
     windows: tuple[tuple[Time, Time], ...] = ()  # when it recorded, in ns of the trace's clock
+    unrecorded_steps: Count = 0
+    losses: dict[str, Count] = {}  # tallies
     work: list[Work] | None = None
     memory: dict[Annotated[int, msgspec.Meta(ge=0, le=255)], MemoryUse] = {}
 
@@ -66,12 +70,17 @@ def describe(
         )
         for piece in snapshot.timeline
     ]
+    is_all, notes = start is None and not gap, [*snapshot.notes, *([gap] if gap else [])]
+    if count := snapshot.tallies.get("dropped_events"):
+        notes.append(f"{count:,} events were dropped, so this trace's totals are too low")
     return OwnHead(
-        notes=(*snapshot.notes, *([gap] if gap else [])),
+        notes=tuple(notes),
         run=snapshot.run,
         windows=tuple((first, last) for first, last in windows if first < last),
+        unrecorded_steps=snapshot.unrecorded_steps if is_all else 0,
+        losses={name: n for name, n in snapshot.tallies.items() if name in _LOSSES},
         work=_work(snapshot),
-        memory=snapshot.total.memory if start is None and not gap else {},
+        memory=snapshot.total.memory if is_all else {},
     )
 
 
@@ -147,4 +156,10 @@ def restore(snapshot: Snapshot, head: OwnHead, bounds: list[int], shift: int) ->
         notes.append("this trace does not hold the FLOPs; a .tprof file does")
     notes.append("this trace does not say who holds the memory; a .tprof file does")
     parts = (*snapshot.parts[:-1], replace(snapshot.parts[-1], memory=head.memory))
-    return replace(snapshot, parts=parts, notes=tuple(dict.fromkeys([*snapshot.notes, *notes])))
+    return replace(
+        snapshot,
+        parts=parts,
+        unrecorded_steps=head.unrecorded_steps,
+        tallies=dict(Counter(snapshot.tallies) + Counter(head.losses)),
+        notes=tuple(dict.fromkeys([*snapshot.notes, *notes])),
+    )
