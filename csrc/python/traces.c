@@ -42,8 +42,8 @@ static PyObject *describe(tp_trace *trace, const tp_text *head, const tp_replaye
     tp_timeline_spill_to(&engine->timeline, -1);
     PyObject *shortage = timeline ? tp_read_shortage(engine) : NULL;
     PyObject *finds = shortage ? read_finds(trace) : NULL;
-    return Py_BuildValue("NNNNy#y#LLL", tp_adopt_recording(replayed->recording), shortage,
-                         timeline, finds, head->text ? head->text : "", (Py_ssize_t)head->length,
+    return Py_BuildValue("NNNNy#y#LLL", tp_adopt_recording(replayed->recording), shortage, timeline,
+                         finds, head->text ? head->text : "", (Py_ssize_t)head->length,
                          replayed->step_count ? (const char *)replayed->step_indices : "",
                          (Py_ssize_t)(replayed->step_count * sizeof(int64_t)),
                          (long long)trace->process, (long long)trace->base_time,

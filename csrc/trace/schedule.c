@@ -78,9 +78,11 @@ static void number_launches(tp_schedule *schedule, const tp_trace *trace) {
 
 bool tp_schedule_init(tp_schedule *schedule, tp_trace *trace) {
     tp_map launches = {0};
-    schedule->starts = malloc((trace->count + 1) * sizeof(tp_turn));
+    size_t count = trace->count;
+    schedule->count = 0;
+    schedule->starts = calloc(count + 1, sizeof(tp_turn));
     bool ok = schedule->starts && find_launches(trace, &launches);
-    for (size_t i = 0; ok && i < trace->count; i++) {
+    for (size_t i = 0; ok && i < count; i++) {
         add_turn(schedule, trace, &launches, &trace->events[i]);
     }
     tp_map_free(&launches);

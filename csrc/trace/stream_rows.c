@@ -20,7 +20,9 @@ static tp_busy *find_row(tp_map *rows, const tp_event *event) {
     tp_busy *row = tp_map_get(rows, key).pointer;
     if (!row) {
         row = calloc(1, sizeof *row);
-        if (row && !tp_map_put(rows, key, (tp_value){.pointer = row})) {
+        tp_value value;
+        value.pointer = row;
+        if (row && !tp_map_put(rows, key, value)) {
             free(row);
             return NULL;
         }

@@ -9,15 +9,31 @@
 #define FIELDS(X)                                                                                  \
     X(PH, "ph")                                                                                    \
     X(CAT, "cat")                                                                                  \
-    X(NAME, "name") X(PID, "pid") X(TID, "tid") X(TS, "ts") X(DUR, "dur") X(ID, "id")              \
-        X(DIMS, "Input Dims") X(OLD_DIMS, "Input dims") X(TYPES, "Input type")                     \
-            X(VALUES, "Concrete Inputs") X(SEQUENCE, "Sequence number")                            \
-                X(FORWARD_THREAD, "Fwd thread id") X(CORRELATION, "correlation")                   \
-                    X(DEVICE, "device") X(STREAM, "stream") X(COPIED, "bytes") X(ADDRESS, "Addr")  \
-                        X(BYTES, "Bytes") X(ALLOCATED, "Total Allocated")                          \
-                            X(RESERVED, "Total Reserved") X(DEVICE_TYPE, "Device Type")            \
-                                X(DEVICE_ID, "Device Id") X(LABEL, "name") X(PHASE, "phase")       \
-                                    X(MODULE, "module")
+    X(NAME, "name")                                                                                \
+    X(PID, "pid")                                                                                  \
+    X(TID, "tid")                                                                                  \
+    X(TS, "ts")                                                                                    \
+    X(DUR, "dur")                                                                                  \
+    X(ID, "id")                                                                                    \
+    X(DIMS, "Input Dims")                                                                          \
+    X(OLD_DIMS, "Input dims")                                                                      \
+    X(TYPES, "Input type")                                                                         \
+    X(VALUES, "Concrete Inputs")                                                                   \
+    X(SEQUENCE, "Sequence number")                                                                 \
+    X(FORWARD_THREAD, "Fwd thread id")                                                             \
+    X(CORRELATION, "correlation")                                                                  \
+    X(DEVICE, "device")                                                                            \
+    X(STREAM, "stream")                                                                            \
+    X(COPIED, "bytes")                                                                             \
+    X(ADDRESS, "Addr")                                                                             \
+    X(BYTES, "Bytes")                                                                              \
+    X(ALLOCATED, "Total Allocated")                                                                \
+    X(RESERVED, "Total Reserved")                                                                  \
+    X(DEVICE_TYPE, "Device Type")                                                                  \
+    X(DEVICE_ID, "Device Id")                                                                      \
+    X(LABEL, "name")                                                                               \
+    X(PHASE, "phase")                                                                              \
+    X(MODULE, "module")
 
 #define FIELD_ENUMERATOR(id, text) id,
 enum { FIELDS(FIELD_ENUMERATOR) FIELD_COUNT };

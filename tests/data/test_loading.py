@@ -5,6 +5,7 @@ import io
 import json
 import os
 import random
+import re
 import sys
 
 import pytest
@@ -37,6 +38,8 @@ SAVED = {
     "utf-16": TEXT.encode("utf-16"),
     "gzipped under a plain name": gzip.compress(TEXT.encode()),
     "gzipped in two members": gzip.compress(TEXT.encode()[:99]) + gzip.compress(TEXT.encode()[99:]),
+    "whole numbers with a point": re.sub(r'(": -?\d+)', r"\1.0", TEXT).encode(),
+    "numbers as text": re.sub(r'": (-?\d+)', r'": "\1"', TEXT).encode(),
     "raw tab": TEXT.replace("\\t", "\t").encode(),
     "raw quotes": TEXT.replace('\\"', '"').encode(),
     "trailing comma": TEXT.replace("}]}", "},]}").encode(),

@@ -147,6 +147,13 @@ def test_an_operator_without_its_values_has_unknown_flops(load):
     assert has_note(profile, "lack convolutions and RNNs")
 
 
+def test_compiling_is_a_phase_without_operators(load):
+    compiling = span("user_annotation", "_compile.compile_inner (dynamo_timed)", 1, 50)
+    profile = load([compiling, op("aten::empty", 5, 1), op("aten::sin", 60, 2)])
+    assert by(profile, "phase", figure="cpu_time_us") == {"compile": 50, "other": 2}
+    assert profile.summary.op_calls == 1
+
+
 def test_out_of_memory(load):
     failure = memory(3, 0, 1 << 30, 600, name="[OutOfMemory]")
     oom = load([module("Net_0", 1, 9), memory(2, 0x100, 500, 600), failure]).oom

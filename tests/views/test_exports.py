@@ -123,7 +123,7 @@ def test_other_threads_run_during_an_export(tmp_path):
         ticks += 1
         time.sleep(0.001)
     assert ticks > 5
-    assert (tmp_path / "trace.json").read_bytes().count(b'"aten::add"') == 100_000
+    assert (tmp_path / "trace.json").read_bytes().count(b'"name":"aten::add"') == 100_000
 
 
 def test_stacks_show_the_callers_in_order_and_weigh_the_self_time(tmp_path):

@@ -17,17 +17,13 @@ from torchprof.data.files import PathLike, ProfileFileError, printable_name
 from torchprof.data.snapshot import Snapshot
 
 
-class _ForeignFileError(ProfileFileError):
-    """In a folder, such a file is passed over."""
-
-
 def _read_file(path: Path) -> Snapshot:
     try:
         with path.open("rb") as file:
             if not file.peek(2).startswith(b"PK"):
                 return trace.read(file, path)
     except _core.NotATraceError as error:
-        raise _ForeignFileError(f"cannot read {path}: {error}") from None
+        raise ProfileFileError(f"cannot read {path}: {error}") from error
     except EOFError:
         cause = "it is cut short: its gzip stream has no end"
     except (gzip.BadGzipFile, zlib.error) as error:
@@ -65,8 +61,9 @@ def _read_folder(folder: Path) -> Snapshot:
         name = printable_name(path.relative_to(folder))
         try:
             snapshot = _read_file(path)
-        except _ForeignFileError:
-            if path.suffix.lower() == ".tprof":
+        except ProfileFileError as error:
+            foreign = isinstance(error.__cause__, _core.NotATraceError)
+            if not foreign or path.suffix.lower() == ".tprof":
                 raise
             notes.append(f"{name} is no trace, and was passed over")
             continue

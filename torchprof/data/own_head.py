@@ -46,12 +46,12 @@ def _work(snapshot: Snapshot) -> list[Work] | None:
     replayed = (ops["formula_calls"] > ops["calls"]).any()  # in a graph, where no event shows it
     if replayed or not (detail.flops and detail.shapes):
         return None
-    found: dict[tuple[int, int], Work] = {}
+    found: dict[tuple[int, str], Work] = {}
     columns = ["name", "shapes", "dtype", "calls", "formula_calls"]
     halves = ["flops_low", "flops_high", "moved_low", "moved_high"]
     for name, shapes, dtype, calls, formula_calls, *sums in ops[columns + halves].tolist():
         text = "" if strings[shapes] == OTHER else strings[shapes]  # as the event has it
-        work = found.setdefault((name, shapes), Work(strings[name], text, strings[dtype]))
+        work = found.setdefault((name, text), Work(strings[name], text, strings[dtype]))
         work.calls += calls
         work.flops += whole(*sums[:2])
         work.bytes_moved += whole(*sums[2:])

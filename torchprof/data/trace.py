@@ -86,7 +86,8 @@ def _chunks(file: io.BufferedReader, advance: Callable[[int], None]) -> Iterator
 
 def _decode_head(members: bytes) -> _Head:
     try:
-        return msgspec.json.decode(b"{" + members.removesuffix(b",") + b"}", type=_Head)
+        text = b"{" + members.removesuffix(b",") + b"}"
+        return msgspec.json.decode(text, type=_Head, strict=False)
     except msgspec.DecodeError as error:
         raise ValueError(f"its description of the run is damaged: {error}") from None
 
