@@ -147,10 +147,11 @@ def main() -> None:
     details = options.details.split(",")
     names = ["control", "control again"]
     names += [f"{tool} {detail}" for detail in details for tool in ("torchprof", "torch.profiler")]
-    results = {
-        build.__name__: measure(build, names, options.rounds, options.turn)
-        for build in (loads.GPU_LOADS if on_gpu else loads.CPU_LOADS)
-    }
+    results = {}
+    for build in loads.GPU_LOADS if on_gpu else loads.CPU_LOADS:
+        results[build.__name__] = measure(build, names, options.rounds, options.turn)
+        if options.json:  # after each load, so that a run cut short keeps what it has
+            options.json.write_text(json.dumps(results, indent=1))
     steps = ", ".join(f"{load} {result['step_ms']:.2f} ms" for load, result in results.items())
     print(f"torch {torch.__version__}; a step takes: {steps}")
     print_table("While recording", results, "recording", 2)
@@ -160,8 +161,6 @@ def main() -> None:
     for detail in details:
         shares = added_time_ratios(results, detail)
         print(f"{detail:8}" + "  ".join(f"{load} {share:.2f}" for load, share in shares.items()))
-    if options.json:
-        options.json.write_text(json.dumps(results, indent=1))
 
 
 if __name__ == "__main__":
