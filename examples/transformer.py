@@ -30,4 +30,4 @@ if __name__ == "__main__":
     records, extras = result = profile_model(Transformer().to(device), tokens, backward=True)
 
     print(result)
-    print(f"\nThe costliest of {len(records)} records is {records[0].op}{records[0].input_shapes}.")
+    print(f"\nThe costliest of {len(records)} records is {records[0].op}.")

@@ -330,7 +330,8 @@ class Slow(torch.utils.data.Dataset):
 
 if __name__ == "__main__":
     with torchprof.Profiler(output="{{pid}}.tprof"):
-        for batch in torch.utils.data.DataLoader(Slow(), num_workers=2, multiprocessing_context="{method}"):
+        options = dict(num_workers=2, multiprocessing_context="{method}")
+        for batch in torch.utils.data.DataLoader(Slow(), **options):
             batch + batch
 """)
     result = run_python(tmp_path / "train.py", cwd=tmp_path)

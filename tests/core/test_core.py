@@ -35,7 +35,7 @@ def test_in_c(program, sanitizers, built_core, tmp_path):
     wrapped = [f"-Wl,--wrap={name}" for name in ALLOCATORS if program == "shortage"]
     objects = built_core(sanitizers)
     compile_c(sanitizers, HERE / f"{program}.c", *objects, *wrapped, "-pthread", cwd=tmp_path)
-    # Older sanitizer runtimes cannot map their shadow under the address randomisation of new kernels.
+    # Older sanitizers cannot map their shadow under new kernels' address randomisation.
     command = ["setarch", platform.machine(), "-R", tmp_path / "a.out"]
     result = subprocess.run(command, capture_output=True, text=True, timeout=240)
     assert result.returncode == 0, result.stderr

@@ -46,9 +46,11 @@ def test_a_saved_profile_comes_back_whole(profile, path, tmp_path):
 
 
 def test_reading_never_loads_torch(path):
-    run_python(
-        f"import sys, torchprof; str(torchprof.load({str(path)!r})); assert 'torch' not in sys.modules"
-    )
+    run_python(f"""
+        import sys, torchprof
+        str(torchprof.load({str(path)!r}))
+        assert "torch" not in sys.modules
+    """)
 
 
 def set_cell(column, value):

@@ -97,7 +97,7 @@ def test_phases_of_a_training_step_with_a_closure():
             optimizer.step(lambda batch=batch: model(batch).square().sum().backward())
 
     profile = recorded(epoch)
-    phases = {op: phase for op, phase in by(profile, "op", "phase")}
+    phases = {row.op: row.phase for row in profile.rows("op", "phase")}
     assert phases["aten::stack"] == "data"
     assert (phases["aten::square"], phases["aten::add_"]) == ("other", "optimizer")
     assert flops(profile) == FORWARD | BACKWARD
@@ -192,7 +192,7 @@ def test_results_are_bit_identical_and_no_tensor_lives_longer():
             model.net[0].weight
         )
 
-    import torch._dynamo  # noqa: F401  (its first import keeps the importing frames alive)
+    import torch._dynamo  # its first import keeps the importing frames alive
 
     plain, _ = train()
     with Profiler(with_stack=True):

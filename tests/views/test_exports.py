@@ -57,9 +57,9 @@ def test_awkward_names_come_back_unchanged_and_stay_text(tmp_path):
     model, scope = nn.ModuleDict({AWKWARD: nn.ReLU()}), {"ONE": ONE}
     exec(compile("def work(m): return m(ONE)", f"{AWKWARD}\udcff.py", "exec"), scope)
     model.forward = lambda _: model[AWKWARD](ONE)
-    with Profiler(with_stack=True) as profiler, record_function(AWKWARD):
-        with GPUMemoryProfiler("cpu").profile_context("bad \udcff byte"):
-            scope["work"](model)
+    undecodable = GPUMemoryProfiler("cpu").profile_context("bad \udcff byte")
+    with Profiler(with_stack=True) as profiler, record_function(AWKWARD), undecodable:
+        scope["work"](model)
     profiler.profile.save(tmp_path / "saved.tprof")
     profile = load(tmp_path / "saved.tprof")
     profile.export_chrome_trace(tmp_path / "trace.json")

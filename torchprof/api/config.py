@@ -21,7 +21,7 @@ _ACTIVITIES = {
 
 @dataclass
 class TorchProfilerConfig:
-    """What to record. docs/reference.md describes each option."""
+    """What to record. docs/recording.md describes each option."""
 
     name: str = "torch"
     torch_prof_activities: Iterable[ProfilerActivity | str] | None = None
