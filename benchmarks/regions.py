@@ -70,6 +70,20 @@ def export(name: str) -> tuple[float, float]:
     return statistics.median(times), size
 
 
+def stop_and_export(operators: int) -> tuple[float, float]:
+    """Seconds, with stacks and a full timeline."""
+    step = loads.tiny_adds()
+    profiler = torchprof.Profiler(with_stack=True, timeline="full")
+    profiler.start()
+    for _ in range(operators // 5000):  # an add_ of a number is five operators
+        step()
+    start = time.perf_counter()
+    profiler.stop()
+    stopped = time.perf_counter()
+    profiler.export_chrome_trace("/dev/null")
+    return stopped - start, time.perf_counter() - stopped
+
+
 def set_up() -> None:
     warnings.simplefilter("ignore")
     warnings.filterwarnings("error", "torchprof")  # such as a trace that lacks steps
@@ -96,6 +110,9 @@ def main() -> None:
         f"Export of {EXPORT_STEPS} steps: {ours:.3f} s ({our_size:.0f} MB); torch.profiler "
         f"{theirs:.3f} s ({size:.0f} MB): {theirs / ours:.1f} times faster"
     )
+    for operators in (100_000, 1_000_000):
+        stop, written = apart(stop_and_export, operators)
+        print(f"{operators:,} operators with stacks: stop {stop:.3f} s, export {written:.3f} s")
 
 
 if __name__ == "__main__":

@@ -131,7 +131,8 @@ static void read_live_bytes(tp_ledger *ledger, int64_t *cpu, int64_t *fullest_gp
     tp_lock_give(&ledger->lock);
 }
 
-static void end_step(tp_recording *recording, int64_t now, tp_step_source source, uint64_t maker) {
+static void end_step(tp_recording *recording, int64_t now, tp_step_source source, uint64_t maker,
+                     bool again) {
     tp_engine *engine = recording->engine;
     bool stronger = source > recording->step_source;
     if (source < recording->step_source ||
@@ -146,6 +147,8 @@ static void end_step(tp_recording *recording, int64_t now, tp_step_source source
     pthread_mutex_lock(&engine->gpu.lock);
     if (stronger) {
         tp_steps_rewind(&recording->steps);
+    } else if (again) {
+        tp_steps_reopen(&recording->steps);
     }
     tp_steps_finish(&recording->steps, now, cpu_bytes, gpu_bytes);
     pthread_mutex_unlock(&engine->gpu.lock);
@@ -158,20 +161,33 @@ static void end_step(tp_recording *recording, int64_t now, tp_step_source source
     recording->stale_marks = false;
     int64_t steps = recording->steps.finished;
     if (steps < (1 << TP_WARMUP_MARKS) && (steps & (steps - 1)) == 0) {
+        if (recording->marks[recording->mark_count - 1]->steps == steps) {
+            pop_marks(recording, recording->mark_count - 1);
+        }
         push_mark(recording, now);
     }
 }
 
 void tp_recording_step(tp_recording *recording, int64_t now) {
     pthread_mutex_lock(&recording->engine->recordings_lock);
-    end_step(recording, now, TP_STEP_CALLER, 0);
+    end_step(recording, now, TP_STEP_CALLER, 0, false);
     pthread_mutex_unlock(&recording->engine->recordings_lock);
 }
 
 void tp_engine_infer_step(tp_engine *engine, int64_t now, tp_step_source source, uint64_t maker) {
     pthread_mutex_lock(&engine->recordings_lock);
     for (tp_recording *recording = engine->recordings; recording; recording = recording->next) {
-        end_step(recording, now, source, maker);
+        end_step(recording, now, source, maker, false);
+    }
+    pthread_mutex_unlock(&engine->recordings_lock);
+}
+
+void tp_engine_extend_step(tp_engine *engine, int64_t now) {
+    pthread_mutex_lock(&engine->recordings_lock);
+    for (tp_recording *recording = engine->recordings; recording; recording = recording->next) {
+        if (recording->steps.finished && !recording->frozen) {
+            end_step(recording, now, TP_STEP_MODULE, recording->step_maker, true);
+        }
     }
     pthread_mutex_unlock(&engine->recordings_lock);
 }

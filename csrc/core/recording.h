@@ -55,6 +55,9 @@ void tp_recording_step(tp_recording *recording, int64_t now);
 /* A module or an optimizer, named by a nonzero `maker`, may have ended a step of any recording. */
 void tp_engine_infer_step(tp_engine *engine, int64_t now, tp_step_source source, uint64_t maker);
 
+/* Backward has ended. Where a module's call ended the last step, that step takes it in. */
+void tp_engine_extend_step(tp_engine *engine, int64_t now);
+
 /* Sets an end, to read up to. GPU records that come after it still count if their launch came
  * before. Thawing takes the end away again. One thread at a time may do these and read. */
 bool tp_recording_freeze(tp_recording *recording, int64_t now);

@@ -18,6 +18,11 @@ void tp_steps_finish(tp_steps *steps, int64_t now, int64_t cpu_bytes, int64_t gp
     steps->open = (tp_step){.start = steps->open.end};
 }
 
+void tp_steps_reopen(tp_steps *steps) {
+    const tp_step *last = tp_steps_at(steps, --steps->finished);
+    steps->open = (tp_step){.start = last->start, .gpu_ns = last->gpu_ns + steps->open.gpu_ns};
+}
+
 void tp_steps_rewind(tp_steps *steps) {
     steps->finished = 0;
     steps->open = (tp_step){.start = steps->start, .gpu_ns = steps->gpu_ns};

@@ -27,6 +27,9 @@ bool tp_steps_init(tp_steps *steps, int64_t now);
 void tp_steps_destroy(tp_steps *steps);
 void tp_steps_finish(tp_steps *steps, int64_t now, int64_t cpu_bytes, int64_t gpu_bytes);
 
+/* Takes back the last boundary, of which there must be one. */
+void tp_steps_reopen(tp_steps *steps);
+
 /* Forgets every boundary: all so far is the open step. */
 void tp_steps_rewind(tp_steps *steps);
 void tp_steps_add_gpu(tp_steps *steps, int64_t launch_time, int64_t gpu_ns);

@@ -2,6 +2,8 @@
  * trace, and tracebacks none to show. */
 #include "python/extension.h"
 
+#include "core/recording.h"
+
 static PyObject *call_backward(PyObject *function, PyObject *const *args, Py_ssize_t count,
                                PyObject *keyword_names) {
     tp_entry entry = {.scope = TP_SCOPE_BACKWARD_CALL, .sequence = -1};
@@ -9,8 +11,8 @@ static PyObject *call_backward(PyObject *function, PyObject *const *args, Py_ssi
     const tp_engine *engine = tp_live_engine();
     bool entered = engine && tp_live_enter(engine->names.none, &entry);
     PyObject *result = PyObject_Vectorcall(function, args, (size_t)count, keyword_names);
-    if (entered) {
-        tp_live_leave(entry.token, !result);
+    if (entered && tp_live_leave(entry.token, !result)) {
+        tp_engine_extend_step(tp_live_engine(), tp_now());
     }
     return result;
 }

@@ -68,6 +68,7 @@ def test_attributes_indexing_hooks_and_signature_pass_through(profiler):
     wrapped.scale, wrapped.added = 5, nn.Linear(1, 1)
     assert (model.scale, wrapped.scale, "added.bias" in model.state_dict()) == (5, 5, True)
     assert inspect.signature(wrapped.forward) == inspect.signature(model.forward)
+    assert inspect.signature(type(wrapped).forward) == inspect.signature(Scaled.forward)
     assert wrapped.eval() is wrapped
     wrapped.register_forward_hook(lambda *_: seen.append("hook"))
     former = wrapped.forward
@@ -83,7 +84,7 @@ def test_attributes_indexing_hooks_and_signature_pass_through(profiler):
 def test_copies_and_pickles(profiler):
     wrapped = ProfiledModule(Scaled(), "name", profiler=profiler)
     for clone in (copy.deepcopy(wrapped), pickle.loads(pickle.dumps(wrapped))):
-        assert (type(clone), clone.profile_name) == (ProfiledModule, "name")
+        assert (isinstance(clone, ProfiledModule), clone.profile_name) == (True, "name")
         assert clone.module is not wrapped.module
         assert torch.equal(clone.module(BATCH), wrapped(BATCH))
     assert copy.deepcopy(wrapped).profiler is profiler

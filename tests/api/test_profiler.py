@@ -252,6 +252,16 @@ def test_steps_come_from_the_strongest_source():
     assert steps(lambda p, count: (accumulate(p, count), count % 6 == 0 and p.step())) == 2
 
 
+def test_a_step_that_a_module_ends_takes_in_its_backward():
+    model = small_model()
+    with Profiler() as profiler:
+        for _ in range(10):
+            model(torch.ones(8, 32)).sum().backward()
+    warm = profiler.profile.without_warmup().summary
+    assert profiler.profile.summary.steps == 10 > warm.steps
+    assert warm.flops == warm.steps * (49_152 + 65_536)
+
+
 def test_an_optimizer_that_steps_another_ends_one_step():
     weights = [nn.Parameter(torch.ones(1))]
     inner = torch.optim.SGD(weights)

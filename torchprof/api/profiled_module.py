@@ -4,7 +4,7 @@ import copy
 import functools
 import inspect
 from collections.abc import Callable, Iterator
-from typing import Any, Self
+from typing import Any, Self, cast
 
 from torch import nn
 
@@ -33,8 +33,11 @@ class ProfiledModule(Transparent):
     profile_name: str
     _region_name: str
     _region_device: Device
-    _own_forward: Callable[..., Any] | None
     _profiler: GPUMemoryProfiler | None
+
+    def __new__(cls, module: object = None, *_: Any, **__: Any) -> Self:
+        plain = cls is ProfiledModule and isinstance(module, nn.Module)
+        return object.__new__(cast(Any, _with_signature_of(type(module))) if plain else cls)
 
     def __init__(
         self,
@@ -49,33 +52,19 @@ class ProfiledModule(Transparent):
             raise TypeError(f"name is None or a string, not {name!r}")
         check_profiler(profiler)
         vars(self).update({name: getattr(module, name) for name in _CONTAINERS})
-        vars(self).update(
-            module=module, _region_device=device, _profiler=profiler, _own_forward=None
-        )
+        vars(self).update(module=module, _region_device=device, _profiler=profiler)
         self.profile_name = name or type(module).__name__
 
     @property
     def profiler(self) -> GPUMemoryProfiler:
         return self._profiler or get_global_profiler(self._region_device)
 
-    @property
-    def forward(self) -> Callable[..., Any]:  # type: ignore[override]
-        """With the module's signature, which trainers read to choose the inputs."""
-
-        @functools.wraps(self.module.forward, updated=())
-        def forward(*args: Any, **kwargs: Any) -> Any:
-            return self._call_in_region(*args, **kwargs)
-
-        return self._own_forward or forward
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if self._own_forward is not None:
-            return self._own_forward(*args, **kwargs)
-        return self._call_in_region(*args, **kwargs)
-
-    def _call_in_region(self, /, *args: Any, **kwargs: Any) -> Any:
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
         with profile_context(self._region_name, self._region_device, self._profiler):
             return self.module(*args, **kwargs)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.forward(*args, **kwargs)  # the module's own call runs the hooks
 
     def __getattr__(self, name: str) -> Any:
         if name == "module":  # it is not set yet
@@ -89,7 +78,7 @@ class ProfiledModule(Transparent):
             check_profiler(value)
             vars(self)["_profiler"] = value
         elif name == "forward":  # as accelerate does, around the one that it read from here
-            vars(self)["_own_forward"] = value
+            vars(self)["forward"] = value
         else:
             setattr(self.module, name, value)
 
@@ -104,7 +93,7 @@ class ProfiledModule(Transparent):
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A profiler belongs to its process, so a pickled module comes back with the global one."""
-        return type(self), (self.module, self.profile_name, self._region_device)
+        return ProfiledModule, (self.module, self.profile_name, self._region_device)
 
     def __copy__(self) -> Self:
         return type(self)(self.module, self.profile_name, self._region_device, self._profiler)
@@ -130,6 +119,20 @@ class ProfiledModule(Transparent):
 
     def __setitem__(self, key: Any, value: Any) -> None:
         self.module[key] = value  # type: ignore[operator]
+
+
+@functools.lru_cache(maxsize=256)
+def _with_signature_of(module_class: type[nn.Module]) -> type[ProfiledModule]:
+    """Trainers read `forward`'s signature, from the class too, to choose the inputs and labels."""
+
+    def forward(self: ProfiledModule, *args: Any, **kwargs: Any) -> Any:
+        return ProfiledModule.forward(self, *args, **kwargs)
+
+    forward.__code__ = forward.__code__.replace()  # its own limit of recompiles
+    original = inspect.getattr_static(module_class, "forward")
+    if inspect.isfunction(original):
+        vars(forward)["__signature__"] = inspect.signature(original)
+    return type("ProfiledModule", (ProfiledModule,), {"forward": forward, "__module__": __name__})
 
 
 # The module's class may override any method of nn.Module, and a parent calls them on its children.

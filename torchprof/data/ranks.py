@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from torchprof import _core
 from torchprof.data import table as tables
-from torchprof.data.snapshot import Detail, Part, Snapshot, join, join_strings
+from torchprof.data.snapshot import Part, Snapshot, common_detail, join, join_strings
 from torchprof.data.table import Integers, Kind, Table
 
 _OTHER_SUMS = [
@@ -55,12 +55,6 @@ def _steps(ranks: Sequence[Snapshot], fullest: Snapshot) -> NDArray[np.void]:
 def _peak_bytes(rank: Snapshot) -> tuple[bool, int]:
     use = rank.total.memory.get(rank.main_device)
     return rank.main_device != tables.CPU, use.peak_bytes if use else 0
-
-
-def _common_detail(ranks: Sequence[Snapshot]) -> Detail:
-    switches = [name for name in Detail.__struct_fields__ if name != "timeline"]
-    common = {name: all(getattr(rank.run.detail, name) for rank in ranks) for name in switches}
-    return msgspec.convert(common, Detail)
 
 
 def _notes(ranks: Sequence[Snapshot], in_step: bool) -> list[str]:
@@ -114,7 +108,7 @@ def merge(ranks: Sequence[Snapshot]) -> Snapshot:
         rank=None,
         gpus=tuple(gpu for rank in ranks for gpu in rank.run.gpus),
         warmed_up=all(rank.run.warmed_up for rank in ranks),
-        detail=_common_detail(ranks),
+        detail=msgspec.structs.replace(common_detail(ranks), timeline="off"),
     )
     return Snapshot(
         run=run,

@@ -187,6 +187,13 @@ def join_strings(known: Sequence[str], more: Sequence[str]) -> tuple[list[str], 
     return strings, np.array([ids[text] for text in more], np.int64)
 
 
+def common_detail(snapshots: Sequence[Snapshot]) -> Detail:
+    """A sum is unknown if any part of it is."""
+    details = [snapshot.run.detail for snapshot in snapshots]
+    lacking = [n for n in Detail.__struct_fields__ if any(getattr(d, n) is False for d in details)]
+    return msgspec.structs.replace(details[-1], **dict.fromkeys(lacking, False))
+
+
 def add(earlier: Snapshot, later: Snapshot) -> Snapshot:
     """Adds a later stretch of recording of the same process, such as a schedule's next cycle."""
     strings, new_ids = join_strings(earlier.strings, later.strings)
@@ -201,7 +208,10 @@ def add(earlier: Snapshot, later: Snapshot) -> Snapshot:
     no_points = np.empty(0, CURVE_POINT)
     return Snapshot(
         run=msgspec.structs.replace(
-            later.run, unix_offset_ns=earlier.run.unix_offset_ns, warmed_up=earlier.run.warmed_up
+            later.run,
+            unix_offset_ns=earlier.run.unix_offset_ns,
+            warmed_up=earlier.run.warmed_up,
+            detail=common_detail([earlier, later]),
         ),
         strings=strings,
         parts=(*earlier.parts[:-1], join([earlier.parts[-1], part])),
