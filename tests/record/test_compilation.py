@@ -87,6 +87,7 @@ def test_a_compiled_training_step_is_traced_as_without_us_and_still_has_steps(ba
             step()
         return dict(counters["frames"]), sum(counters["graph_break"].values())
 
+    trace_counts()  # the first time, dynamo also meets the frames of its own imports
     plain = trace_counts()
     with Profiler() as profiler:
         assert trace_counts() == plain
