@@ -3,6 +3,7 @@
 import atexit
 import functools
 import inspect
+import multiprocessing
 import os
 import sys
 import threading
@@ -230,6 +231,7 @@ def get_profile_results(limit: int | None = None) -> list[ProfileResult]:
 @atexit.register
 @harmless
 def _report_if_unread() -> None:
-    own_process = os.getpid() == _process and torch.utils.data.get_worker_info() is None
+    # The workers of a DataLoader or a pool are daemons; spawned ranks are not.
+    own_process = os.getpid() == _process and not multiprocessing.current_process().daemon
     if own_process and _global and not _global._was_read and _global._read_summaries():
         print(_global.profile, file=sys.stderr)
