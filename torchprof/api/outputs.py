@@ -8,6 +8,7 @@ from pathlib import Path
 
 from torchprof.analysis.memory import out_of_memory
 from torchprof.data import tprof
+from torchprof.data.files import expand_output
 from torchprof.data.snapshot import Run, Snapshot
 from torchprof.record.patches import warn_once
 from torchprof.views import chrome, terminal
@@ -16,13 +17,7 @@ _last_reported_shortage = 0
 
 
 def output_path(pattern: Path, run: Run) -> Path:
-    """Ranks never share a file: without {rank}, the rank goes before the suffix."""
-    if (run.world_size or 1) > 1 and "{rank}" not in str(pattern):
-        pattern = pattern.with_name(f"{pattern.stem}.rank{{rank}}{pattern.suffix}")
-    path = str(pattern)
-    for name, value in (("rank", run.rank or 0), ("pid", run.pid), ("host", run.host)):
-        path = path.replace(f"{{{name}}}", str(value))
-    return Path(path)
+    return expand_output(pattern, run.rank or 0, among_ranks=(run.world_size or 1) > 1)
 
 
 def save(snapshot: Snapshot, pattern: Path) -> None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import platform
 import secrets
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,6 +15,16 @@ class ProfileFileError(ValueError):
     """A file cannot be read as a profile. The message names the file and the cause."""
 
     __module__ = "torchprof"
+
+
+def expand_output(pattern: Path, rank: int | str, among_ranks: bool) -> Path:
+    """This process's file. Ranks never share one: without {rank}, it goes before the suffix."""
+    if among_ranks and "{rank}" not in str(pattern):
+        pattern = pattern.with_name(f"{pattern.stem}.rank{{rank}}{pattern.suffix}")
+    path = str(pattern)
+    for name, value in (("rank", rank), ("pid", os.getpid()), ("host", platform.node())):
+        path = path.replace(f"{{{name}}}", str(value))
+    return Path(path)
 
 
 @contextlib.contextmanager

@@ -64,7 +64,7 @@ def cupti_paths() -> list[str]:
     ]
 
 
-def _load_cupti() -> None:
+def load_cupti() -> None:
     errors = []
     for path in cupti_paths():
         try:
@@ -94,7 +94,7 @@ class Collector:
         if any(name in os.environ for name in _NVIDIA_TOOLS):
             raise OSError("an NVIDIA tool such as Nsight is using CUPTI")
         _core.load_driver(DRIVER)
-        _load_cupti()
+        load_cupti()
         self._has_slot = _core.attach_cupti()
         self.attached = True
 
