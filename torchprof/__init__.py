@@ -33,7 +33,7 @@ if TYPE_CHECKING:
     from torchprof.api.sessions import MemoryProfiler, profile_model_training
     from torchprof.api.wrapper import TorchProfileWrapper
     from torchprof.data.files import ProfileFileError
-    from torchprof.result import Profile, load
+    from torchprof.result import Profile, compare, load
 
 __all__ = [
     "GPUMemoryProfiler",
@@ -49,6 +49,7 @@ __all__ = [
     "TorchProfileWrapper",
     "TorchProfilerConfig",
     "clear_results",
+    "compare",
     "generate_memory_profile",
     "generate_model_profile",
     "get_global_profiler",
@@ -81,7 +82,7 @@ _NAMES_BY_MODULE = {
     "api.sessions": "MemoryProfiler profile_model_training",
     "api.wrapper": "TorchProfileWrapper",
     "data.files": "ProfileFileError",
-    "result": "Profile load",
+    "result": "Profile compare load",
 }
 
 

@@ -2,9 +2,11 @@
 
 import dataclasses
 import warnings
+from collections.abc import Iterable, Mapping
 from functools import cached_property
 from typing import Any
 
+from torchprof.analysis import comparison
 from torchprof.analysis.averages import key_averages
 from torchprof.analysis.memory import OutOfMemory, out_of_memory
 from torchprof.analysis.quality import Quality, assess
@@ -14,6 +16,7 @@ from torchprof.data import loading, tprof
 from torchprof.data.files import PathLike
 from torchprof.data.snapshot import Snapshot
 from torchprof.views import chrome, stacks, terminal
+from torchprof.views.comparison import Comparison
 from torchprof.views.tables import KeyAverages
 
 
@@ -97,6 +100,26 @@ class Profile:
 
     def __repr__(self) -> str:
         return f"<Profile {self._snapshot.run.name!r} of {self._snapshot.total.steps} steps>"
+
+
+def _runs(side: Profile | Iterable[Profile]) -> list[Snapshot]:
+    runs = list(side) if isinstance(side, Iterable) else [side]
+    if not runs or not all(isinstance(run, Profile) for run in runs):
+        raise TypeError(f"a side is a Profile, such as load() gives, or several, not {side!r}")
+    return [run._snapshot for run in runs]
+
+
+def compare(
+    old: Profile | Iterable[Profile],
+    new: Profile | Iterable[Profile],
+    fail_above: Mapping[str, float] | None = None,
+) -> Comparison:
+    """What changed per step, after warm-up. A side is a profile, or several runs of one thing.
+
+    `fail_above` maps any of step_time, gpu_time, peak_bytes, flops, kernels and op_calls to the
+    percentage by which it may grow. Raises ValueError if one of those cannot be compared.
+    """
+    return Comparison(**vars(comparison.compare(_runs(old), _runs(new), fail_above)))
 
 
 def load(path: PathLike) -> Profile:

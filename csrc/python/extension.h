@@ -19,6 +19,7 @@ int tp_add_regions(PyObject *module);
 int tp_add_scopes(PyObject *module);
 int tp_add_tables(PyObject *module);
 int tp_add_traces(PyObject *module);
+int tp_add_termination(PyObject *module);
 
 /* Null, with an exception, while nothing records. */
 tp_engine *tp_require_engine(void);

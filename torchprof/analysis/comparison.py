@@ -1,0 +1,230 @@
+"""What changed between two sets of runs, and whether that is a regression."""
+
+import math
+import statistics
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Literal, TypeAlias
+
+import msgspec
+
+from torchprof.analysis.intervals import ENOUGH_RUNS, ratio_interval
+from torchprof.analysis.step_figures import StepFigures, step_figures
+from torchprof.data.snapshot import Run, Snapshot
+from torchprof.data.table import CPU, Kind
+
+Verdict: TypeAlias = Literal["regressed", "improved", "unchanged", "inconclusive"]
+Sides: TypeAlias = tuple[Sequence[StepFigures], Sequence[StepFigures]]
+
+METRICS = ("step_time", "gpu_time", "peak_bytes", "flops", "kernels", "op_calls")
+# How much two runs of the same code are taken to differ, where too few runs show it.
+RUN_NOISE_PCT = {"step_time": 50.0, "gpu_time": 10.0}
+DEFAULT_TIMING_LIMIT_PCT = 5.0
+SMALLEST_SHARE = 0.02  # of a step, for a row's change in time to be listed
+_TOTAL_OF_ROWS = {"cpu_time": "step_time", "gpu_time": "gpu_time"}
+_WORST_FIRST: tuple[Verdict, ...] = ("regressed", "inconclusive", "improved", "unchanged")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Change:
+    """One figure per step, on both sides. Times are microseconds, and a row's are its own."""
+
+    by: str | None = None  # "module", "op" or "kernel"; None for a total
+    name: str | None = None  # None also for what ran outside any module
+    metric: str
+    exact: bool  # counted, not timed
+    old: float
+    new: float
+    change_pct: float | None  # None where it grew from 0
+    low_pct: float | None
+    high_pct: float | None
+    limit_pct: float | None = None
+    verdict: Verdict
+
+
+@dataclass(frozen=True)
+class Differences:
+    verdict: Verdict
+    old_runs: int
+    new_runs: int
+    totals: list[Change]
+    changes: list[Change]
+    warnings: list[str]
+
+
+def _growth_pct(old: float, new: float) -> float:
+    return 100 * (new - old) / old if old else math.inf if new else 0.0
+
+
+def _finite(value: float) -> float | None:
+    return value if math.isfinite(value) else None
+
+
+def _change(
+    metric: str, old: Sequence[float], new: Sequence[float], allowance: float | None, limit: float
+) -> Change:
+    """From one value per run. Exact figures have no allowance, and their extremes as bounds."""
+    if allowance is None:
+        before, after = statistics.median(old), statistics.median(new)
+        low, high = _growth_pct(max(old), min(new)), _growth_pct(min(old), max(new))
+    elif interval := ratio_interval(old, new, allowance):
+        before, after = statistics.geometric_mean(old), statistics.geometric_mean(new)
+        low, high = (_growth_pct(1, ratio) for ratio in interval)
+    else:
+        before, after = statistics.median(old), statistics.median(new)
+        low, high = -math.inf, math.inf
+    verdict: Verdict = "regressed" if low > limit else "inconclusive"
+    if high <= limit:
+        verdict = "improved" if high < -limit else "unchanged"
+    return Change(
+        metric=metric,
+        exact=allowance is None,
+        old=before,
+        new=after,
+        change_pct=_finite(_growth_pct(before, after)),
+        low_pct=_finite(low),
+        high_pct=_finite(high),
+        verdict=verdict,
+    )
+
+
+def _allowance(metric: str, sides: Sides) -> float | None:
+    if metric not in RUN_NOISE_PCT:
+        return None
+    errors = [max(run.errors[metric] for run in side) for side in sides]
+    return math.log1p(RUN_NOISE_PCT[metric] / 100) + math.hypot(*errors)
+
+
+def _few_runs(sides: Sides) -> bool:
+    return min(map(len, sides)) < ENOUGH_RUNS
+
+
+def _total(metric: str, sides: Sides, limits: Mapping[str, float]) -> Change:
+    limit = limits.get(metric, DEFAULT_TIMING_LIMIT_PCT if metric in RUN_NOISE_PCT else 0.0)
+    old, new = ([run.totals[metric] for run in side] for side in sides)
+    change = _change(metric, old, new, _allowance(metric, sides), limit)
+    if metric in limits:
+        return replace(change, limit_pct=limit)
+    # Nobody asked whether it is under a limit, so it is unchanged unless something suggests more.
+    usual = RUN_NOISE_PCT.get(metric, 0.0) if _few_runs(sides) else limit
+    moved = _growth_pct(*sorted((change.old, change.new)))
+    if change.verdict == "inconclusive" and change.low_pct is not None and moved <= usual:
+        return replace(change, verdict="unchanged")
+    return change
+
+
+def _row_changes(sides: Sides, totals: Mapping[str, Change]) -> Iterator[Change]:
+    runs = [*sides[0], *sides[1]]
+    known = set.intersection(*(run.known_in_rows for run in runs))
+    for figure in dict.fromkeys(figure for run in runs for figure in run.rows):
+        by, name, metric = figure
+        if (by, metric) not in known:
+            continue
+        old, new = ([run.rows.get(figure, 0.0) for run in side] for side in sides)
+        allowance = None
+        if metric in _TOTAL_OF_ROWS:
+            total = totals.get(_TOTAL_OF_ROWS[metric])
+            # A row is noisier than the whole, so with few runs it only explains the whole's move.
+            if total is None or (_few_runs(sides) and not _moved(total)):
+                continue
+            if abs(statistics.median(new) - statistics.median(old)) < SMALLEST_SHARE * total.old:
+                continue
+            allowance = _allowance(total.metric, sides)
+        change = _change(metric, old, new, allowance, 0.0)
+        if not (any(old) and any(new)):  # added or removed, which is no matter of noise
+            change = replace(change, verdict="regressed" if any(new) else "improved")
+        if change.old != change.new and (change.exact or _moved(change)):
+            yield replace(change, by=by, name=name)
+
+
+def _moved(change: Change) -> bool:
+    """Whether its interval leaves out 0."""
+    decided = change.verdict in ("regressed", "improved")
+    return decided or (change.low_pct or 0) > 0 or (change.high_pct or 0) < 0
+
+
+def _conditions(run: Run) -> dict[str, object]:
+    return {
+        "the host": run.host,
+        "the GPU": ", ".join(gpu.name for gpu in run.gpus),
+        **{f"the version of {name}": version for name, version in run.versions.items()},
+        "the number of CPU threads": run.cpu_threads,
+        "the number of ranks": run.world_size or 1,
+        "TF32 for matmul": run.tf32_matmul,
+        "TF32 for cuDNN": run.tf32_cudnn,
+        **{f"recording {name}": on for name, on in msgspec.structs.asdict(run.detail).items()},
+    }
+
+
+def _warnings(old: Sequence[Snapshot], new: Sequence[Snapshot]) -> Iterator[str]:
+    sides = [[_conditions(run.run) for run in side] for side in (old, new)]
+    for name in dict.fromkeys(name for side in sides for run in side for name in run):
+        before, after = (sorted({str(run.get(name, "")) or "none" for run in s}) for s in sides)
+        if len({*before, *after}) > 1:
+            yield f"{name} differs: {' and '.join(before)} -> {' and '.join(after)}"
+    for label, side in (("old", old), ("new", new)):
+        if any(run.shortage for run in side):
+            yield f"the {label} side ran out of memory"
+    if not old[0].total.steps:
+        yield "no steps were recorded, so whole runs are compared, with their warm-up"
+
+
+def _check(runs: Sequence[Snapshot], limits: Mapping[str, float]) -> None:
+    if not isinstance(limits, Mapping):
+        raise TypeError(f"fail_above is a mapping such as {{'step_time': 10}}, not {limits!r}")
+    for metric, limit in limits.items():
+        if metric not in METRICS:
+            raise ValueError(f"unknown metric {metric!r}; the metrics are {', '.join(METRICS)}")
+        if not isinstance(limit, int | float) or not 0 <= limit < math.inf:
+            raise ValueError(f"the limit of {metric} is a percentage from 0 up, not {limit!r}")
+    if not all((run.total.table["kind"] > Kind.PHASE).any() for run in runs):
+        raise ValueError("cannot compare: one of the profiles recorded no work")
+    if len({bool(run.total.steps) for run in runs}) > 1:
+        raise ValueError("cannot compare per step: one of the profiles has no steps")
+
+
+def _incomparable(runs: Sequence[Snapshot], sides: Sides) -> dict[str, str]:
+    """Why, by metric."""
+    causes = {
+        metric: f"on the {label} side, {cause}"
+        for label, side in zip(("old", "new"), sides, strict=True)
+        for run in side
+        for metric, cause in run.unknown.items()
+    }
+    if len({run.main_device == CPU for run in runs}) > 1:
+        causes.setdefault("peak_bytes", "one peak is a GPU's and another the CPU's")
+    if len({bool(run.totals.get("kernels")) for side in sides for run in side}) > 1:
+        for metric in ("gpu_time", "kernels"):
+            causes.setdefault(metric, "only some of the runs used a GPU")
+    return causes
+
+
+def compare(
+    old: Sequence[Snapshot], new: Sequence[Snapshot], fail_above: Mapping[str, float] | None
+) -> Differences:
+    runs, limits = [*old, *new], {} if fail_above is None else fail_above
+    _check(runs, limits)
+    figures = step_figures(runs)
+    sides = figures[: len(old)], figures[len(old) :]
+    warnings = list(_warnings(old, new))
+    causes = _incomparable(runs, sides)
+    totals = {}
+    for metric in METRICS:
+        if metric not in causes and any(run.totals[metric] for run in figures):
+            totals[metric] = _total(metric, sides, limits)
+        elif metric in limits:
+            raise ValueError(f"cannot compare {metric}: {causes.get(metric, 'no run has any')}")
+        elif metric in causes:
+            warnings.append(f"{metric} is not compared: {causes[metric]}")
+    verdicts = {change.verdict for change in totals.values() if change.metric in (limits or totals)}
+    if not limits:
+        # A doubt about time does not undo an exact gain, but a figure that one side lacks does.
+        if "improved" in verdicts and totals["step_time"].new <= totals["step_time"].old:
+            verdicts.discard("inconclusive")
+        if any(metric in run.totals for metric in causes for run in figures):
+            verdicts.add("inconclusive")
+    changes = sorted(
+        _row_changes(sides, totals), key=lambda c: (not c.exact, c.metric, -abs(c.new - c.old))
+    )
+    verdict = min(verdicts, key=_WORST_FIRST.index)
+    return Differences(verdict, len(old), len(new), list(totals.values()), changes, warnings)

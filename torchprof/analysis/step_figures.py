@@ -1,0 +1,134 @@
+"""The figures of several runs, per step, in a form that can be compared."""
+
+import statistics
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import accumulate
+from typing import TypeAlias
+
+from torchprof.analysis.intervals import median_error
+from torchprof.analysis.quality import assess
+from torchprof.analysis.rows import rows
+from torchprof.analysis.summary import steps, summarize, without_warmup
+from torchprof.data.snapshot import Snapshot
+
+RowFigure: TypeAlias = tuple[str, str | None, str]  # a key, its value, and a metric
+
+
+@dataclass(frozen=True)
+class StepFigures:
+    """Of one run. Times are microseconds."""
+
+    steps: int  # that were timed
+    totals: dict[str, float]  # by metric
+    unknown: dict[str, str]  # why the other metrics are missing
+    errors: dict[str, float]  # of the logarithms of timings, going by this run's steps
+    rows: dict[RowFigure, float]  # 0 where it has none
+    known_in_rows: set[tuple[str, str]]  # keys and metrics
+
+
+def _same_steps(runs: Sequence[Snapshot], warm: Sequence[Snapshot]) -> list[Snapshot]:
+    """Each run cut to the same steps, where its parts allow.
+
+    Counts must not depend on which steps happened to be slow enough for warm-up, nor on how many
+    steps share the work that comes after the last one.
+    """
+    bounds = [
+        list(accumulate((part.steps for part in run.parts[:-1]), initial=run.warmup_steps))
+        for run in runs
+    ]
+    shared = set(bounds[0]).intersection(*bounds)
+    first = max(run.warmup_steps for run in warm)
+    if first not in shared:
+        return list(warm)
+    lengths = {run.warmup_steps + run.total.steps for run in runs}
+    to_the_end = max(shared) == first or (len(lengths) == 1 and lengths != {max(shared)})
+    return [
+        replace(
+            run, parts=run.parts[at.index(first) : None if to_the_end else at.index(max(shared))]
+        )
+        for run, at in zip(runs, bounds, strict=True)
+    ]
+
+
+def _row_counts(run: Snapshot) -> Iterator[tuple[RowFigure, float]]:
+    for row in rows(run, "module"):
+        for metric in ("calls", "flops", "bytes_allocated"):
+            yield ("module", row.module, metric), getattr(row, metric) or 0
+    for row in rows(run, "module", "op"):
+        if row.op:
+            yield ("module", row.module, "op_calls"), row.calls
+            for metric in ("calls", "flops", "bytes_allocated"):
+                yield ("op", row.op, metric), getattr(row, metric) or 0
+    for row in rows(run, "kernel"):
+        if row.kernel:
+            yield ("kernel", row.kernel, "calls"), row.calls
+
+
+def _row_times(run: Snapshot) -> Iterator[tuple[RowFigure, float]]:
+    for key in ("module", "op", "kernel"):
+        for row in rows(run, key):
+            name = getattr(row, key)
+            if name or key == "module":
+                yield (key, name, "cpu_time"), row.cpu_time_us
+                yield (key, name, "gpu_time"), row.gpu_time_us or 0
+
+
+def _per_step(
+    run: Snapshot, read: Callable[[Snapshot], Iterator[tuple[RowFigure, float]]]
+) -> dict[RowFigure, float]:
+    sums: defaultdict[RowFigure, float] = defaultdict(int)  # so that counts stay exact
+    for figure, value in read(run):
+        sums[figure] += value
+    return {figure: value / max(run.total.steps, 1) for figure, value in sums.items() if value}
+
+
+def _unknown(run: Snapshot) -> dict[str, str]:
+    detail = run.run.detail
+    causes = {
+        "op_calls": not detail.ops and "operators were not recorded",
+        "flops": not detail.flops and "FLOPs were not recorded",
+        "peak_bytes": not detail.memory and "memory was not recorded",
+    }
+    gpu = not detail.gpu and "GPU work was not recorded"
+    if lost := assess(run).lost_records:
+        gpu = f"{lost:,} GPU records were lost"
+    causes |= {"kernels": gpu, "gpu_time": gpu}
+    return {metric: cause for metric, cause in causes.items() if cause}
+
+
+def _figures(timed: Snapshot, counted: Snapshot, unknown: dict[str, str]) -> StepFigures:
+    whole, summary = summarize(timed), summarize(counted)
+    each = steps(timed)
+    times = {
+        "step_time": [step.wall_time_us for step in each] or [whole.wall_time_us],
+        "gpu_time": [step.gpu_time_us or 0 for step in each] or [whole.gpu_time_us or 0],
+    }
+    totals = {metric: statistics.median(values) for metric, values in times.items()}
+    totals["peak_bytes"] = summary.peak_bytes or 0
+    for metric in ("flops", "kernels", "op_calls"):
+        totals[metric] = (getattr(summary, metric) or 0) / max(summary.recorded_steps, 1)
+    needs = {"flops": "flops", "bytes_allocated": "peak_bytes", "gpu_time": "gpu_time"}
+    needs |= {"op_calls": "op_calls", "calls": "", "cpu_time": ""}
+    return StepFigures(
+        steps=whole.recorded_steps,
+        totals={metric: value for metric, value in totals.items() if metric not in unknown},
+        unknown=unknown,
+        errors={metric: median_error(values) for metric, values in times.items()},
+        rows=_per_step(counted, _row_counts) | _per_step(timed, _row_times),
+        known_in_rows={
+            (key, metric)
+            for key, key_needs in (("module", ""), ("op", "op_calls"), ("kernel", "kernels"))
+            for metric in needs
+            if key_needs not in unknown and needs[metric] not in unknown
+        },
+    )
+
+
+def step_figures(runs: Sequence[Snapshot]) -> list[StepFigures]:
+    warm = [without_warmup(run) for run in runs]
+    return [
+        _figures(timed, counted, _unknown(run))
+        for run, timed, counted in zip(runs, warm, _same_steps(runs, warm), strict=True)
+    ]

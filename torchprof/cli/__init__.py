@@ -1,0 +1,71 @@
+"""The command line. Each verb is a module with `add_arguments(parser)` and `main(options)`.
+
+The first line of its docstring is its help. It imports anything heavy inside `main`, and raises
+ValueError or OSError for wrong use.
+"""
+
+import argparse
+import importlib
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from torchprof.cli.messages import say
+from torchprof.version import __version__
+
+VERBS = ("run", "report", "export", "open", "diff", "doctor")
+WRONG_USE = 2
+
+_INTRODUCTION = """The PyTorch profiler that you can leave on.
+
+  torchprof run -o train.tprof train.py --epochs 1
+  torchprof report train.tprof"""
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        say(f"{message}; see {self.prog} --help")
+        sys.exit(WRONG_USE)
+
+
+def _parser() -> _Parser:
+    # With abbreviations, an option meant for the profiled program could be refused as ambiguous.
+    parser = _Parser(
+        prog="torchprof",
+        description=_INTRODUCTION,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    parser.add_argument("--version", action="version", version=f"torchprof {__version__}")
+    verbs = parser.add_subparsers(title="verbs", metavar="VERB", required=True)
+    for name in VERBS:
+        module = importlib.import_module(f"torchprof.cli.{name}")
+        about = module.__doc__ or ""
+        verb = verbs.add_parser(
+            name, help=about.partition("\n")[0], description=about, allow_abbrev=False
+        )
+        module.add_arguments(verb)
+        verb.set_defaults(verb_main=module.main)
+    return parser
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = _parser().parse_args(arguments)
+    try:
+        status: int = options.verb_main(options)
+    except BrokenPipeError:  # as into `head`; the flush at exit would fail again
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+    except OSError as error:
+        say(f"{error.filename}: {error.strerror}" if error.filename else str(error))
+        return WRONG_USE
+    except ValueError as error:
+        say(str(error))
+        return WRONG_USE
+    except KeyboardInterrupt:
+        # Dying of the signal stops a shell's loop too. Python does that, after this hook.
+        sys.excepthook = lambda *_: None
+        raise
+    return status

@@ -1,0 +1,160 @@
+"""Record an unchanged program, save its profile and print the report.
+
+Everything after the script or module goes to the program. The report goes to stderr.
+"""
+
+import _thread
+import argparse
+import atexit
+import contextlib
+import glob
+import os
+import shlex
+import signal
+import sys
+import threading
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from torchprof.cli.messages import say
+from torchprof.data.files import expand_output
+
+if TYPE_CHECKING:
+    from torchprof.api.profiler import Profiler
+
+SIGTERM_GRACE_S = 20  # Slurm and Kubernetes kill after 30
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s [options] (SCRIPT | -m MODULE) [ARGUMENT ...]"
+    parser.add_argument(
+        "-o",
+        "--output",
+        metavar="FILE",
+        help="where to save; {rank}, {pid} and {host} expand (default: SCRIPT.{pid}.tprof)",
+    )
+    parser.add_argument("--force", action="store_true", help="overwrite an earlier profile")
+    parser.add_argument("--stacks", action="store_true", help="record Python stacks")
+    parser.add_argument(
+        "--timeline",
+        choices=("off", "recent", "full"),
+        default="recent",
+        help="which events to keep for a trace (default: recent)",
+    )
+    parser.add_argument("--no-shapes", action="store_true", help="do not record input shapes")
+    parser.add_argument("--no-memory", action="store_true", help="do not record memory")
+    parser.add_argument("-m", dest="is_module", action="store_true", help="run a module")
+    parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+
+
+def _existing_files(pattern: Path) -> dict[Path, int]:
+    """Those that this process may come to write, each with the time of its last change."""
+    rank, world_size = (os.environ.get(name, "") for name in ("RANK", "WORLD_SIZE"))
+    if rank.isdecimal() and world_size.isdecimal():
+        paths = [expand_output(pattern, int(rank), among_ranks=int(world_size) > 1)]
+    else:  # the program may still join a process group
+        any_rank = expand_output(Path(glob.escape(str(pattern))), "[0-9]*", among_ranks=True)
+        paths = [expand_output(pattern, 0, among_ranks=False)]
+        paths += map(Path, glob.glob(str(any_rank)))  # noqa: PTH207
+    if paths[0].is_dir():
+        raise ValueError(f"{paths[0]} is a folder; -o takes the name of a file")
+    folder = next(parent for parent in paths[0].parents if parent.exists())
+    writable = folder.is_dir() and os.access(folder, os.W_OK | os.X_OK)
+    if not writable and not paths[0].is_char_device():
+        raise ValueError(f"cannot write {paths[0]}: {folder} is not a writable folder")
+    return {path: path.stat().st_mtime_ns for path in paths if path.is_file()}
+
+
+class _Recorder:
+    """Records from the program's import of torch to the end of its process."""
+
+    def __init__(self, output: Path, existing: dict[Path, int], **config: Any) -> None:
+        self._output, self._existing, self._config = output, existing, config
+        self._process, self._stderr = os.getpid(), sys.stderr
+        self._profiler: Profiler | None = None
+        self._why_nothing = "this process never imported torch, and its children are not followed"
+        self._finishing = threading.RLock()
+        self._finished = False
+
+    def start(self) -> None:
+        if os.getpid() != self._process:
+            return
+        self._why_nothing = "the program ended while the profiler was starting"
+        try:
+            from torchprof import _core
+            from torchprof.api.profiler import Profiler
+
+            profiler = Profiler(output=self._output, **self._config)
+            profiler.start()
+            self._profiler = profiler
+            if _core.catch_sigterm(SIGTERM_GRACE_S):
+                # Unknown to `threading`, since some programs join every thread that it lists.
+                _thread.start_new_thread(self._finish_on_sigterm, (_core.wait_for_sigterm,))
+        except Exception as error:
+            self._why_nothing = f"the profiler did not start ({error!r}); try torchprof doctor"
+            say(self._why_nothing)
+
+    def _finish_on_sigterm(self, wait: Any) -> None:
+        wait()
+        with self._finishing:
+            try:
+                self.finish()
+            finally:
+                os.kill(self._process, signal.SIGTERM)
+
+    def finish(self) -> None:
+        if os.getpid() != self._process:
+            return
+        with self._finishing:
+            if self._finished:
+                return
+            self._finished = True
+            if self._profiler:
+                self._profiler.stop()
+            # The program may have closed or replaced either stream.
+            with contextlib.suppress(OSError, ValueError, AttributeError):
+                sys.stdout.flush()
+            with contextlib.suppress(OSError, ValueError), contextlib.redirect_stderr(self._stderr):
+                self._report()
+
+    def _report(self) -> None:
+        if self._profiler is None:
+            say(f"nothing was recorded: {self._why_nothing}")
+            return
+        from torchprof.api.outputs import output_path
+
+        profile = self._profiler.profile
+        run = profile._snapshot.run
+        if not run.rank:
+            print(f"\n{profile}\n", file=sys.stderr)
+        path = output_path(self._output, run)
+        if path.is_file() and path.stat().st_mtime_ns != self._existing.get(path):
+            say(f"saved. To read it again: torchprof report {shlex.quote(str(path))}")
+        else:
+            say(f"no profile was saved in {path}")
+
+
+def main(options: argparse.Namespace) -> int:
+    from torchprof.cli.program import Program, when_torch_is_imported
+
+    command = options.command[1:] if options.command[:1] == ["--"] else options.command
+    if not command:
+        raise ValueError("run needs a script, or -m and a module")
+    program = Program(command[0], command[1:], options.is_module)
+    default = f"{program.name}.{{pid}}.tprof"
+    output = Path(default if options.output is None else options.output).absolute()
+    existing = _existing_files(output)
+    if existing and not options.force:
+        raise ValueError(f"{min(existing)} exists; name another file with -o, or add --force")
+    recorder = _Recorder(
+        output,
+        existing,
+        name=program.name,
+        with_stack=options.stacks,
+        timeline=options.timeline,
+        record_shapes=not options.no_shapes,
+        profile_memory=not options.no_memory,
+    )
+    atexit.register(recorder.finish)  # so it comes after the program's threads and exit handlers
+    when_torch_is_imported(recorder.start)
+    return program.run()

@@ -1,0 +1,96 @@
+"""A comparison as text."""
+
+from collections.abc import Iterator, Sequence
+
+from torchprof.analysis.comparison import Change, Differences
+from torchprof.analysis.intervals import ENOUGH_RUNS
+from torchprof.views import text
+from torchprof.views.terminal import _plural, _width, _wrapped, short_kernel_name
+
+LINES_PER_METRIC = 6
+_TITLES = {"module": "Module", "op": "Operator", "kernel": "Kernel"}
+
+
+def _amount(metric: str, value: float) -> str:
+    if metric.endswith("_time"):
+        return text.duration(value)
+    if "bytes" in metric:
+        return text.size(value)
+    return text.metric(value) if metric == "flops" and value >= 1e6 else text.count(value)
+
+
+def _signed(percent: float | None) -> str:
+    if not percent:
+        return text.percent(percent)
+    sign = "+" if percent > 0 else "-"
+    return sign + ("<0.1%" if abs(percent) < 0.05 else text.percent(abs(percent)))
+
+
+def _figures(change: Change) -> list[str]:
+    growth = _signed(change.change_pct)
+    if not change.old or not change.new:
+        growth = "added" if change.new else "removed"
+    return [_amount(change.metric, change.old), _amount(change.metric, change.new), growth]
+
+
+def _interval(change: Change) -> str:
+    if change.exact and change.low_pct == change.high_pct:
+        return "exact"
+    if change.low_pct is None:
+        return text.UNKNOWN
+    return f"{_signed(change.low_pct)} to {_signed(change.high_pct)}"
+
+
+def _totals(totals: Sequence[Change]) -> str:
+    limited = any(change.limit_pct is not None for change in totals)
+    body = [
+        [change.metric, *_figures(change), _interval(change)]
+        + [text.UNKNOWN if change.limit_pct is None else f"{change.limit_pct:g}%"] * limited
+        + [change.verdict]
+        for change in totals
+    ]
+    head = ["Per step", "old", "new", "change", "interval", *["limit"] * limited, "verdict"]
+    return text.columns(head, body, _width())
+
+
+def _name(change: Change) -> str:
+    if change.name is None:
+        return "(outside modules)"
+    return short_kernel_name(change.name) if change.by == "kernel" else change.name
+
+
+def _rows(changes: Sequence[Change], by: str, exact: bool) -> Iterator[str]:
+    chosen = [change for change in changes if change.by == by and change.exact == exact]
+    body = []
+    for metric in dict.fromkeys(change.metric for change in chosen):
+        alike = [change for change in chosen if change.metric == metric]
+        for change in alike[:LINES_PER_METRIC]:
+            body.append(
+                [_name(change), metric, *_figures(change), *[_interval(change)] * (not exact)]
+            )
+        if rest := alike[LINES_PER_METRIC:]:
+            body.append([f"and {len(rest):,} more", metric])
+    if body:
+        title = f"{_TITLES[by]} ({'exact' if exact else 'self time'})"
+        head = [title, "", "old", "new", "change", *["interval"] * (not exact)]
+        yield text.columns(head, body, _width())
+
+
+class Comparison(Differences):
+    """What `compare` returns. docs/comparing.md describes its fields."""
+
+    def __str__(self) -> str:
+        runs = f"{_plural(self.old_runs, 'old run')}, {_plural(self.new_runs, 'new run')}"
+        sections = [f"torchprof  {self.verdict}  {runs}", _totals(self.totals)]
+        for exact in (True, False):
+            for by in _TITLES:
+                sections += _rows(self.changes, by, exact)
+        remarks = [f"Warning: {warning}." for warning in self.warnings]
+        if min(self.old_runs, self.new_runs) < ENOUGH_RUNS:
+            remarks.append(
+                f"Note: a change in time smaller than its interval goes unseen. With {ENOUGH_RUNS} "
+                "or more runs a side, the interval is measured instead of assumed."
+            )
+        if remarks:
+            sections.append("\n".join(_wrapped(remark, "  ") for remark in remarks))
+        return "\n\n".join(sections)

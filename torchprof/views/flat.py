@@ -1,0 +1,42 @@
+"""The flat table as CSV, for spreadsheets, and as Parquet, for queries over many runs."""
+
+import csv
+import io
+import re
+
+from torchprof.analysis.flat import COLUMNS, flat_table
+from torchprof.analysis.rows import KEYS
+from torchprof.data.files import PathLike, replacing
+from torchprof.data.snapshot import Snapshot
+from torchprof.views.text import printable
+
+# Where spreadsheets split at semicolons, a cell also starts after each of those.
+_FORMULA_START = re.compile(r'(^|;)(?=[ "]*[=+\-@\uff1d\uff0b\uff0d\uff20])')
+
+
+def _inert(cell: object) -> object:
+    return _FORMULA_START.sub(r"\1'", printable(cell)) if isinstance(cell, str) else cell
+
+
+def write_csv(snapshot: Snapshot, path: PathLike) -> None:
+    table = flat_table(snapshot)
+    with replacing(path) as file, io.TextIOWrapper(file, "utf-8", newline="") as lines:
+        writer = csv.writer(lines)
+        writer.writerow(COLUMNS)
+        writer.writerows(map(_inert, row.values()) for row in table)
+
+
+def write_parquet(snapshot: Snapshot, path: PathLike) -> None:
+    try:
+        import pyarrow
+        import pyarrow.parquet
+    except ImportError as error:
+        raise ValueError(f"Parquet needs pyarrow ({error}); pip install pyarrow") from None
+    # The types are fixed, so that files agree even where a column is empty.
+    types = dict.fromkeys(COLUMNS, pyarrow.int64())
+    types |= {key: pyarrow.string() for key in KEYS if key not in ("thread", "rank")}
+    types |= dict.fromkeys(("cpu_time_us", "gpu_time_us"), pyarrow.float64())
+    types |= dict.fromkeys(("flops", "bytes_moved"), pyarrow.decimal128(38, 0))  # past 64 bits
+    table = pyarrow.Table.from_pylist(flat_table(snapshot), pyarrow.schema(types))
+    with replacing(path) as file:
+        pyarrow.parquet.write_table(table, file)

@@ -1,0 +1,52 @@
+"""Rows under any grouping, as a text table."""
+
+from collections.abc import Callable, Sequence
+
+from torchprof.analysis.rows import Row
+from torchprof.views import text
+from torchprof.views.terminal import short_kernel_name
+
+KERNEL_WIDTH = 60
+_FIGURES: tuple[tuple[str, str, Callable[[float | None], str]], ...] = (
+    ("calls", "calls", text.count),
+    ("self CPU", "cpu_time_us", text.duration),
+    ("total CPU", "total_cpu_time_us", text.duration),
+    ("self GPU", "gpu_time_us", text.duration),
+    ("total GPU", "total_gpu_time_us", text.duration),
+    ("FLOPs", "flops", text.metric),
+    ("allocated", "bytes_allocated", text.size),
+    ("at peak", "bytes_at_peak", text.size),
+)
+
+
+def _label(row: Row, key: str) -> str:
+    value = getattr(row, key)
+    if key == "kernel" and value:
+        value = short_kernel_name(value)
+        value = value if len(value) <= KERNEL_WIDTH else value[: KERNEL_WIDTH - 1] + "~"
+    return "(none)" if value is None else text.printable(str(value))
+
+
+def render(rows: Sequence[Row], keys: Sequence[str], steps: int, notes: Sequence[str]) -> str:
+    """Every row, with whole names: this is for searching, so it is not fitted to the terminal."""
+    if not rows:
+        return "No rows match."
+    columns = []
+    for key in keys:
+        cells = [key, *(_label(row, key) for row in rows)]
+        width = max(map(len, cells))
+        columns.append([cell.ljust(width) for cell in cells])
+    for title, name, show in _FIGURES:
+        values = [getattr(row, name) for row in rows]
+        divisor = 1 if name == "bytes_at_peak" else max(steps, 1)
+        if any(values):
+            cells = [title, *(show(value and value / divisor) for value in values)]
+            width = max(map(len, cells))
+            columns.append([cell.rjust(width) for cell in cells])
+    return "\n".join(
+        [
+            f"Per step, over {steps:,} after warm-up" if steps else "In all",
+            *("  ".join(cells) for cells in zip(*columns, strict=True)),
+            *(f"Note: {text.printable(note)}." for note in notes),
+        ]
+    )
