@@ -30,11 +30,12 @@ def expand_output(pattern: Path, rank: int | str, among_ranks: bool) -> Path:
 @contextlib.contextmanager
 def replacing(path: PathLike) -> Iterator[BinaryIO]:
     """Makes the folders, and puts the file in place only once all of it is written."""
-    target = Path(path).resolve()
+    target = Path(path)
     if target.exists() and not target.is_file():  # a pipe or a device must not be replaced
         with target.open("wb") as file:
             yield file
         return
+    target = target.resolve()  # only now: behind /dev/stdout, a pipe has no name
     target.parent.mkdir(parents=True, exist_ok=True)
     draft = target.with_name(f".torchprof-{secrets.token_hex(8)}.part")
     try:
