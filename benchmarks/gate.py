@@ -9,10 +9,11 @@ alternate. It exits with 1 if a count misses its limit.
 import argparse
 import multiprocessing
 import os
+import statistics
 import sys
 import tempfile
 import time
-from collections import Counter
+from collections import Counter, deque
 from pathlib import Path
 
 import torch
@@ -21,7 +22,7 @@ from torch import nn
 import torchprof
 
 RUNS = 5
-STEPS = 40
+STEPS = 200
 WIDTH = 256
 SLOWDOWN = 0.5
 LIMIT = {"step_time": 10}
@@ -35,8 +36,8 @@ class Layer(nn.Linear):
     extra_s = 0.0
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        until = time.thread_time() + self.extra_s
-        while time.thread_time() < until:
+        until = time.perf_counter() + self.extra_s
+        while time.perf_counter() < until:
             pass
         return super().forward(x)
 
@@ -48,14 +49,16 @@ def record(kind: str, path: Path) -> None:
     )
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
     batch = torch.randn(64, WIDTH)
+    recent: deque[float] = deque(maxlen=5)
     with torchprof.Profiler(output=path, timeline="off"):
         for _ in range(STEPS):
-            start, extra_s = time.thread_time(), model[2].extra_s
+            start = time.perf_counter()
             optimizer.zero_grad()
             model(batch).square().mean().backward()
             optimizer.step()
-            if kind == "slow":  # by a share of the last step, whatever the machine's speed is now
-                model[2].extra_s = SLOWDOWN * (time.thread_time() - start - extra_s)
+            recent.append(time.perf_counter() - start - model[2].extra_s)
+            if kind == "slow":  # by a share of a step, whatever the machine's speed is now
+                model[2].extra_s = SLOWDOWN * statistics.median_low(recent)
 
 
 def run(kind: str, path: Path) -> torchprof.Profile:

@@ -11,7 +11,7 @@ from torchprof.version import __version__
 
 Check: TypeAlias = tuple[Literal["ok", "absent", "BROKEN"], str, str]  # state, subject, sentence
 
-OLDEST_TORCH = (2, 9)
+OLDEST_TORCH = "2.9"
 WIDTH = 64  # of the layer that is recorded as a trial
 
 
@@ -88,13 +88,13 @@ def _cuda() -> Iterator[Check]:
 def run_checks() -> Iterator[Check]:
     system = f"Python {platform.python_version()}, {platform.system()} {platform.machine()}"
     yield "ok", "torchprof", f"{__version__}, {system}"
-    fix = "pip install 'torch>={}.{}'".format(*OLDEST_TORCH)
+    fix = f"pip install 'torch>={OLDEST_TORCH}'"
     try:
         import torch
     except (ImportError, OSError) as error:
         yield "BROKEN", "torch", f"profiles can be read, but not recorded: {error}; {fix}"
         return
-    too_old = torch.__version__ < OLDEST_TORCH
+    too_old = torch.__version__ < OLDEST_TORCH  # it compares as a version
     yield _check("torch", torch.__version__, f"{torch.__version__}; {fix}" if too_old else None)
     if too_old:
         return

@@ -1,0 +1,85 @@
+import json
+import random
+import zipfile
+
+import pytest
+
+from tests.cli.support import FLOPS, cli, python, record, refusal
+from tests.support import small_model
+
+
+def test_it_never_imports_torch(saved, tmp_path):
+    result = python("-X", "importtime", "-m", "torchprof", "report", saved, cwd=tmp_path)
+    imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
+    assert "numpy" in imported
+    assert not imported & {"torch", "pyarrow", "http.server"}
+    assert result.returncode == 0
+    assert "aten::addmm" in result.stdout
+
+
+def test_json_leaves_out_the_warm_up(saved, capsys):
+    document = json.loads(cli(capsys, "report", saved, "--json").out)
+    steps = [step["index"] for step in document["steps"]]
+    assert steps in ([1, 2, 3, 4], [2, 3, 4])
+    assert document["summary"]["flops"] == len(steps) * FLOPS
+    assert sum(row["flops"] or 0 for row in document["rows"]) == len(steps) * FLOPS
+
+
+def test_by_and_where(saved, capsys):
+    choice = "report", saved, "--by", "module,shapes", "--where", "op=aten::addmm"
+    document = json.loads(cli(capsys, *choice, "--json").out)
+    flops = {row["module"]: row["flops"] / len(document["steps"]) for row in document["rows"]}
+    assert flops == {"Sequential.0": 2 * 8 * 32 * 64, "Sequential.2": 2 * 8 * 64 * 16}
+    (line,) = [line for line in cli(capsys, *choice).out.splitlines() if "Sequential.0" in line]
+    assert "[8, 32]" in line
+    assert "32.8 k" in line
+    assert cli(capsys, "report", saved, "--where", "rank=3").out == "No rows match.\n"
+
+
+def test_names_cannot_drive_the_terminal(tmp_path, capsys):
+    model = small_model()
+    model.add_module("\x1b[2J\nrelu", model[1].__class__())
+    record(model).save(tmp_path / "odd.tprof")
+    assert r"\x1b[2J\nrelu" in cli(capsys, "report", tmp_path / "odd.tprof", "--by", "module").out
+    assert r"\x1b[2J\n" in refusal(capsys, "report", tmp_path / "\x1b[2J\n")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["--by", "layer"], "the keys are region"),
+        (["--where", "phase"], "KEY=VALUE"),
+        (["--where", "phase=foreward"], "one of other"),
+        (["--where", "rank=x"], "a number"),
+        (["--where", "op=a", "--where", "op=b"], "once"),
+        (["--colour"], "--colour"),
+    ],
+)
+def test_wrong_use(saved, capsys, arguments, cause):
+    assert cause in refusal(capsys, "report", saved, *arguments)
+
+
+@pytest.mark.parametrize("kind", ["missing", "empty", "cut", "noise", "text", "folder", "newer"])
+def test_every_verb_refuses_an_unreadable_file_in_one_line(saved, tmp_path, capsys, kind):
+    bad, output = tmp_path / "bad.tprof", tmp_path / "out"
+    contents = {
+        "empty": b"",
+        "cut": saved.read_bytes()[:-100],
+        "noise": random.Random(0).randbytes(4096),
+        "text": b"a,b\n1,2\n",
+    }
+    if kind in contents:
+        bad.write_bytes(contents[kind])
+    elif kind == "folder":
+        bad.mkdir()
+    elif kind == "newer":
+        with zipfile.ZipFile(bad, "w") as archive:
+            archive.writestr("profile.json", '{"format": "torchprof", "version": 99}')
+    for command in (
+        ["report", bad],
+        ["export", bad, "--format", "csv", "-o", output],
+        ["open", bad, "--perfetto"],
+        ["diff", saved, bad],
+    ):
+        assert f"cannot read {bad}" in refusal(capsys, *command)
+    assert not output.exists()
