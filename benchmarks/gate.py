@@ -42,42 +42,67 @@ class Layer(nn.Linear):
         return super().forward(x)
 
 
-def record(kind: str, path: Path) -> None:
-    width = WIDTH + (kind == "wider")
-    model = nn.Sequential(
-        Layer(WIDTH, WIDTH), nn.ReLU(), Layer(WIDTH, width), nn.ReLU(), Layer(width, WIDTH)
-    )
-    optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
-    batch = torch.randn(64, WIDTH)
-    recent: deque[float] = deque(maxlen=5)
+class Training:
+    def __init__(self, width: int = WIDTH) -> None:
+        self.culprit = Layer(WIDTH, width)
+        self.model = nn.Sequential(
+            Layer(WIDTH, WIDTH), nn.ReLU(), self.culprit, nn.ReLU(), Layer(width, WIDTH)
+        )
+        self.optimizer = torch.optim.SGD(self.model.parameters(), lr=1e-3)
+        self.batch = torch.randn(64, WIDTH)
+        self.recent_s = deque([0.0], maxlen=5)
+
+    def step(self, burnt_share: float) -> float:
+        """The share is of a recent step, whatever the machine's speed is now."""
+        start = time.perf_counter()
+        self.culprit.extra_s = burnt_share * statistics.median_low(self.recent_s)
+        self.optimizer.zero_grad()
+        self.model(self.batch).square().mean().backward()
+        self.optimizer.step()
+        seconds = time.perf_counter() - start
+        self.recent_s.append(seconds - self.culprit.extra_s)
+        return seconds
+
+
+def calibrate() -> float:
+    """The share to burn. It is under SLOWDOWN, since the rest of the step runs slower after it."""
+    training, share = Training(), SLOWDOWN
+    with torchprof.Profiler(timeline="off"):
+        for _ in range(3):
+            medians = [
+                [statistics.median(training.step(burnt) for _ in range(12)) for burnt in (0, share)]
+                for _ in range(30)
+            ]
+            share *= SLOWDOWN / statistics.median(slow / plain - 1 for plain, slow in medians)
+    return share
+
+
+def record(path: Path, burnt_share: float, width: int) -> None:
+    training = Training(width)
     with torchprof.Profiler(output=path, timeline="off"):
         for _ in range(STEPS):
-            start = time.perf_counter()
-            optimizer.zero_grad()
-            model(batch).square().mean().backward()
-            optimizer.step()
-            recent.append(time.perf_counter() - start - model[2].extra_s)
-            if kind == "slow":  # by a share of a step, whatever the machine's speed is now
-                model[2].extra_s = SLOWDOWN * statistics.median_low(recent)
+            training.step(burnt_share)
 
 
-def run(kind: str, path: Path) -> torchprof.Profile:
-    process = multiprocessing.get_context("fork").Process(target=record, args=(kind, path))
+def run(path: Path, burnt_share: float = 0, width: int = WIDTH) -> torchprof.Profile:
+    context = multiprocessing.get_context("fork")
+    process = context.Process(target=record, args=(path, burnt_share, width))
     process.start()
     process.join()
     return torchprof.load(path)
 
 
-def trial(folder: Path) -> dict[str, bool]:
+def trial(folder: Path, burnt_share: float, slowdowns: list[float]) -> dict[str, bool]:
     runs: dict[str, list[torchprof.Profile]] = {kind: [] for kind in KINDS}
     for index in range(RUNS):
         for kind in KINDS:
-            runs[kind].append(run(kind, folder / kind / f"{index}.tprof"))
+            runs[kind].append(run(folder / kind / f"{index}.tprof", burnt_share * (kind == "slow")))
     old, equal, slow = runs.values()
     limits = LIMIT | {"flops": 0, "op_calls": 0, "peak_bytes": 0}
     planted = torchprof.compare(old, slow, limits)
+    slowdowns.append(planted.totals[0].change_pct)
     blamed = [c.name for c in planted.changes if c.by == "module" and not c.exact]
-    wider = torchprof.compare(old[0], run("wider", folder / "wider.tprof"), {"flops": 0})
+    wider = torchprof.compare(old[0], run(folder / "wider.tprof", width=WIDTH + 1), {"flops": 0})
     grown = {c.name for c in wider.changes if (c.by, c.metric) == ("module", "flops")}
     return {
         "false alarms, one run a side": torchprof.compare(old[0], equal[0], limits).verdict
@@ -97,10 +122,10 @@ def main() -> int:
     options = parser.parse_args()
     torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
     counts: Counter[str] = Counter()
+    burnt_share, slowdowns = calibrate(), []
     with tempfile.TemporaryDirectory() as scratch:
-        record("old", Path(scratch, "first.tprof"))  # all imports and the bridge, once
         for index in range(options.trials):
-            outcomes = trial((options.keep or Path(scratch)) / str(index))
+            outcomes = trial((options.keep or Path(scratch)) / str(index), burnt_share, slowdowns)
             for name, happened in outcomes.items():
                 counts[name] += happened
     trials = options.trials
@@ -111,6 +136,7 @@ def main() -> int:
         (trials, trials),
     ]
     print(f"{trials} trials, {os.cpu_count()} cores, load {os.getloadavg()[0]:.1f}, limit {LIMIT}")
+    print(f"the planted slowdown came out as {statistics.median(slowdowns):.0f}% (median)")
     missed = False
     for (name, count), (least, most) in zip(counts.items(), allowed, strict=True):
         print(f"{name:<34}{count:>3}   wanted: {least} to {most}")

@@ -18,10 +18,11 @@ Sides: TypeAlias = tuple[Sequence[StepFigures], Sequence[StepFigures]]
 
 METRICS = ("step_time", "gpu_time", "peak_bytes", "flops", "kernels", "op_calls")
 # How much two runs of the same code are taken to differ, where too few runs show it.
-RUN_NOISE_PCT = {"step_time": 50.0, "gpu_time": 10.0}
+RUN_NOISE_PCT = {"step_time": 50.0, "mean_step_time": 100.0, "gpu_time": 10.0}
 DEFAULT_TIMING_LIMIT_PCT = 5.0
 SMALLEST_SHARE = 0.02  # of a step, for a row's change in time to be listed
 _TOTAL_OF_ROWS = {"cpu_time": "step_time", "gpu_time": "gpu_time"}
+_DECIDED = ("regressed", "improved")
 _WORST_FIRST: tuple[Verdict, ...] = ("regressed", "inconclusive", "improved", "unchanged")
 
 
@@ -130,17 +131,17 @@ def _row_changes(sides: Sides, totals: Mapping[str, Change]) -> Iterator[Change]
             if abs(statistics.median(new) - statistics.median(old)) < SMALLEST_SHARE * total.old:
                 continue
             allowance = _allowance(total.metric, sides)
-        change = _change(metric, old, new, allowance, 0.0)
+        limit = 0.0 if allowance is None else DEFAULT_TIMING_LIMIT_PCT
+        change = _change(metric, old, new, allowance, limit)
         if not (any(old) and any(new)):  # added or removed, which is no matter of noise
             change = replace(change, verdict="regressed" if any(new) else "improved")
-        if change.old != change.new and (change.exact or _moved(change)):
+        if change.old != change.new and (change.exact or change.verdict in _DECIDED):
             yield replace(change, by=by, name=name)
 
 
 def _moved(change: Change) -> bool:
     """Whether its interval leaves out 0."""
-    decided = change.verdict in ("regressed", "improved")
-    return decided or (change.low_pct or 0) > 0 or (change.high_pct or 0) < 0
+    return (change.low_pct or 0) > 0 or (change.high_pct or 0) < 0
 
 
 def _conditions(run: Run) -> dict[str, object]:
@@ -177,7 +178,7 @@ def _check(runs: Sequence[Snapshot], limits: Mapping[str, float]) -> None:
             raise ValueError(f"unknown metric {metric!r}; the metrics are {', '.join(METRICS)}")
         if not isinstance(limit, int | float) or not 0 <= limit < math.inf:
             raise ValueError(f"the limit of {metric} is a percentage from 0 up, not {limit!r}")
-    if not all((run.total.table["kind"] > Kind.PHASE).any() for run in runs):
+    if not all(run.total.wall_ns and (run.total.table["kind"] > Kind.PHASE).any() for run in runs):
         raise ValueError("cannot compare: one of the profiles recorded no work")
     if len({bool(run.total.steps) for run in runs}) > 1:
         raise ValueError("cannot compare per step: one of the profiles has no steps")
@@ -216,7 +217,12 @@ def compare(
             raise ValueError(f"cannot compare {metric}: {causes.get(metric, 'no run has any')}")
         elif metric in causes:
             warnings.append(f"{metric} is not compared: {causes[metric]}")
-    verdicts = {change.verdict for change in totals.values() if change.metric in (limits or totals)}
+    # A stall in some of the steps leaves the fast ones as they were.
+    mean_limits = {"mean_step_time": limits["step_time"]} if "step_time" in limits else {}
+    mean = _total("mean_step_time", sides, mean_limits)
+    if mean.verdict == "regressed" and totals["step_time"].verdict != "regressed":
+        totals["step_time"] = mean
+    verdicts = {totals[metric].verdict for metric in limits or totals}
     if not limits:
         # A doubt about time does not undo an exact gain, but a figure that one side lacks does.
         if "improved" in verdicts and totals["step_time"].new <= totals["step_time"].old:

@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import TypeAlias
 
-from torchprof.analysis.intervals import median_error
+from torchprof.analysis.intervals import mean_error, percentile_error
 from torchprof.analysis.quality import assess
 from torchprof.analysis.rows import rows
-from torchprof.analysis.summary import steps, summarize, without_warmup
+from torchprof.analysis.summary import step_percentiles_us, steps, summarize, without_warmup
 from torchprof.data.snapshot import Snapshot
 
 RowFigure: TypeAlias = tuple[str, str | None, str]  # a key, its value, and a metric
@@ -20,7 +20,6 @@ RowFigure: TypeAlias = tuple[str, str | None, str]  # a key, its value, and a me
 class StepFigures:
     """Of one run. Times are microseconds."""
 
-    steps: int  # that were timed
     totals: dict[str, float]  # by metric
     unknown: dict[str, str]  # why the other metrics are missing
     errors: dict[str, float]  # of the logarithms of timings, going by this run's steps
@@ -43,6 +42,8 @@ def _same_steps(runs: Sequence[Snapshot], warm: Sequence[Snapshot]) -> list[Snap
     if first not in shared:
         return list(warm)
     lengths = {run.warmup_steps + run.total.steps for run in runs}
+    if len(lengths) > 1 and first == max(shared):
+        first = max((bound for bound in shared if 0 < bound < first), default=first)
     to_the_end = max(shared) == first or (len(lengths) == 1 and lengths != {max(shared)})
     return [
         replace(
@@ -101,21 +102,27 @@ def _unknown(run: Snapshot) -> dict[str, str]:
 def _figures(timed: Snapshot, counted: Snapshot, unknown: dict[str, str]) -> StepFigures:
     whole, summary = summarize(timed), summarize(counted)
     each = steps(timed)
-    times = {
-        "step_time": [step.wall_time_us for step in each] or [whole.wall_time_us],
-        "gpu_time": [step.gpu_time_us or 0 for step in each] or [whole.gpu_time_us or 0],
+    walls = [step.wall_time_us for step in each] or [whole.wall_time_us]
+    gpu_times = [step.gpu_time_us or 0 for step in each] or [whole.gpu_time_us or 0]
+    totals = {
+        # A busy machine only ever adds time, so the fast steps say the most about the code.
+        "step_time": (step_percentiles_us(timed) or walls)[0],
+        "mean_step_time": statistics.fmean(walls),
+        "gpu_time": statistics.fmean(gpu_times),
+        "peak_bytes": summary.peak_bytes or 0,
     }
-    totals = {metric: statistics.median(values) for metric, values in times.items()}
-    totals["peak_bytes"] = summary.peak_bytes or 0
     for metric in ("flops", "kernels", "op_calls"):
         totals[metric] = (getattr(summary, metric) or 0) / max(summary.recorded_steps, 1)
     needs = {"flops": "flops", "bytes_allocated": "peak_bytes", "gpu_time": "gpu_time"}
     needs |= {"op_calls": "op_calls", "calls": "", "cpu_time": ""}
     return StepFigures(
-        steps=whole.recorded_steps,
         totals={metric: value for metric, value in totals.items() if metric not in unknown},
         unknown=unknown,
-        errors={metric: median_error(values) for metric, values in times.items()},
+        errors={
+            "step_time": percentile_error(walls),
+            "mean_step_time": mean_error(walls),
+            "gpu_time": mean_error(gpu_times),
+        },
         rows=_per_step(counted, _row_counts) | _per_step(timed, _row_times),
         known_in_rows={
             (key, metric)
