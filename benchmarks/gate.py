@@ -16,6 +16,7 @@ import time
 from collections import Counter, deque
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -66,14 +67,15 @@ class Training:
 
 def calibrate() -> float:
     """The share to burn. It is under SLOWDOWN, since the rest of the step runs slower after it."""
-    training, share = Training(), SLOWDOWN
+    training, share, estimates = Training(), SLOWDOWN, []
     with torchprof.Profiler(timeline="off"):
-        for _ in range(3):
-            medians = [
-                [statistics.median(training.step(burnt) for _ in range(12)) for burnt in (0, share)]
-                for _ in range(30)
+        for _ in range(9):
+            turns = [
+                [training.step(burnt) for _ in range(20)] for _ in range(20) for burnt in (0, share)
             ]
-            share *= SLOWDOWN / statistics.median(slow / plain - 1 for plain, slow in medians)
+            plain, slow = (np.percentile(turns[side::2], 10) for side in (0, 1))
+            estimates.append(share * SLOWDOWN / (slow / plain - 1))
+            share = statistics.median(estimates)
     return share
 
 
