@@ -34,6 +34,7 @@ def test_a_bare_number_limits_the_step_time(saved, capsys):
 def test_a_folder_of_runs(saved, tmp_path, capsys):
     for index in range(3):
         record().save(tmp_path / "runs" / f"{index}.tprof")
+    record().export_chrome_trace(tmp_path / "runs" / "0.json")
     (tmp_path / "runs" / "log.txt").write_text("not a profile")
     (tmp_path / "runs" / "._0.tprof").write_text("from a Mac")
     output = cli(capsys, "diff", tmp_path / "runs", saved, "--json", "--fail-above", "flops=0")

@@ -186,12 +186,11 @@ def _check(runs: Sequence[Snapshot], limits: Mapping[str, float]) -> None:
 
 def _incomparable(runs: Sequence[Snapshot], sides: Sides) -> dict[str, str]:
     """Why, by metric."""
-    causes = {
-        metric: f"on the {label} side, {cause}"
-        for label, side in zip(("old", "new"), sides, strict=True)
-        for run in side
-        for metric, cause in run.unknown.items()
-    }
+    old, new = ({m: cause for run in side for m, cause in run.unknown.items()} for side in sides)
+    causes = {}
+    for metric, cause in (old | new).items():
+        side = "the old side" if metric not in new else "the new side"
+        causes[metric] = f"on {'both sides' if metric in old and metric in new else side}, {cause}"
     if len({run.main_device == CPU for run in runs}) > 1:
         causes.setdefault("peak_bytes", "one peak is a GPU's and another the CPU's")
     if len({bool(run.totals.get("kernels")) for side in sides for run in side}) > 1:

@@ -6,6 +6,7 @@ A side may be a folder of runs. Timings need three or more runs a side to show a
 import argparse
 import dataclasses
 import json
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -13,8 +14,6 @@ from torchprof.cli.messages import say, warnings_as_lines
 
 if TYPE_CHECKING:
     from torchprof.result import Profile
-
-SUFFIXES = (".tprof", ".json", ".json.gz")
 
 
 def _limit(text: str) -> tuple[str, float]:
@@ -40,10 +39,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON")
 
 
-def _holds_profiles(path: Path) -> bool:
-    if path.is_dir():
-        return any(entry.name.endswith(SUFFIXES) for entry in path.iterdir())
-    return path.name.endswith(SUFFIXES)
+def _entries(folder: Path) -> list[Path]:
+    """Its .tprof files, or else its traces, which beside those would be their exports."""
+    paths = [path for path in sorted(folder.iterdir()) if not path.name.startswith(".")]
+    for suffixes in ((".tprof",), (".json", ".gz")):
+        holding = [
+            path
+            for path in paths
+            if any(file.suffix.lower() in suffixes for file in chain([path], path.rglob("*")))
+        ]
+        if holding:
+            return holding
+    raise ValueError(f"cannot read {folder}: it has no .tprof file and no trace")
 
 
 def _load_runs(path: Path) -> "list[Profile]":
@@ -52,14 +59,12 @@ def _load_runs(path: Path) -> "list[Profile]":
 
     if not path.is_dir():
         return [load(path)]
-    entries = [e for e in sorted(path.iterdir()) if e.name[0] != "." and _holds_profiles(e)]
-    if not entries:
-        raise ValueError(f"cannot read {path}: it holds no {', '.join(SUFFIXES)} file")
+    entries = _entries(path)
     runs = [load(entry) for entry in entries]
     ranks = [run._snapshot.run.rank or 0 for run in runs]
     if len(set(ranks)) == 1:
         return runs
-    if len(set(ranks)) == len(entries) and all(entry.is_file() for entry in entries):
+    if len(set(ranks)) == len(entries):
         runs.clear()
         return [load(path)]
     raise ValueError(f"{path} mixes the ranks of several runs; give each run a folder in it")

@@ -22,8 +22,9 @@ def _amount(metric: str, value: float) -> str:
 def _signed(percent: float | None) -> str:
     if not percent:
         return text.percent(percent)
-    sign = "+" if percent > 0 else "-"
-    return sign + ("<0.1%" if abs(percent) < 0.05 else text.percent(abs(percent)))
+    if abs(percent) < 0.05:
+        return "~0%"
+    return ("+" if percent > 0 else "-") + text.percent(abs(percent))
 
 
 def _figures(change: Change) -> list[str]:
