@@ -3,7 +3,7 @@
     python -m benchmarks.gate [--trials 20] [--keep FOLDER]
 
 Each run is a process of its own, forked from one that has imported torch. The runs of a trial
-alternate. It exits with 1 if a count misses its limit.
+alternate. It exits with 1 if a count at the default limit misses its target.
 """
 
 import argparse
@@ -13,7 +13,8 @@ import statistics
 import sys
 import tempfile
 import time
-from collections import Counter, deque
+from collections import defaultdict, deque
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -23,11 +24,12 @@ from torch import nn
 import torchprof
 
 RUNS = 5
-STEPS = 200
+STEPS = 400
 WIDTH = 256
 SLOWDOWN = 0.5
-LIMIT = {"step_time": 10}
-KINDS = ("old", "equal", "slow")
+LIMITS_PCT = (0, 5, 10)  # on step_time
+JUDGED_PCT = 5  # which is what compare uses unless told
+EXACT = {"flops": 0, "op_calls": 0, "peak_bytes": 0}
 CULPRIT = "Sequential.2"
 
 
@@ -94,27 +96,29 @@ def run(path: Path, burnt_share: float = 0, width: int = WIDTH) -> torchprof.Pro
     return torchprof.load(path)
 
 
-def trial(folder: Path, burnt_share: float, slowdowns: list[float]) -> dict[str, bool]:
-    runs: dict[str, list[torchprof.Profile]] = {kind: [] for kind in KINDS}
+def trial(folder: Path, burnt_share: float) -> Iterator[tuple[str, int, float]]:
+    """Each outcome, with the limit that it was judged by."""
+    old, equal, slow = [], [], []
     for index in range(RUNS):
-        for kind in KINDS:
-            runs[kind].append(run(folder / kind / f"{index}.tprof", burnt_share * (kind == "slow")))
-    old, equal, slow = runs.values()
-    limits = LIMIT | {"flops": 0, "op_calls": 0, "peak_bytes": 0}
-    planted = torchprof.compare(old, slow, limits)
-    slowdowns.append(planted.totals[0].change_pct)
-    blamed = [c.name for c in planted.changes if c.by == "module" and not c.exact]
-    wider = torchprof.compare(old[0], run(folder / "wider.tprof", width=WIDTH + 1), {"flops": 0})
-    grown = {c.name for c in wider.changes if (c.by, c.metric) == ("module", "flops")}
-    return {
-        "false alarms, one run a side": torchprof.compare(old[0], equal[0], limits).verdict
-        == "regressed",
-        "false alarms, five runs a side": torchprof.compare(old, equal, limits).verdict
-        == "regressed",
-        "slowdowns caught and placed": planted.verdict == "regressed" and blamed[:1] == [CULPRIT],
-        "exact changes caught and placed": wider.verdict == "regressed"
-        and grown == {CULPRIT, "Sequential.4"},
-    }
+        equal.append(run(folder / "equal" / f"{index}.tprof"))
+        old.append(run(folder / "old" / f"{index}.tprof"))
+        slow.append(run(folder / "slow" / f"{index}.tprof", burnt_share))
+    wider = run(folder / "wider.tprof", width=WIDTH + 1)
+    for limit in LIMITS_PCT:
+        single, several, planted, exact = (
+            torchprof.compare(*sides, EXACT | {"step_time": limit})
+            for sides in ((old[0], equal[0]), (old, equal), (old, slow), (old[0], wider))
+        )
+        blamed = [c.name for c in planted.changes if c.by == "module" and not c.exact]
+        grown = {c.name for c in exact.changes if (c.by, c.metric) == ("module", "flops")}
+        flops = next(total for total in exact.totals if total.metric == "flops")
+        yield "false alarms, one run a side", limit, single.verdict == "regressed"
+        yield "false alarms, five runs a side", limit, several.verdict == "regressed"
+        caught = planted.verdict == "regressed" and blamed[:1] == [CULPRIT]
+        yield "slowdowns caught and placed", limit, caught
+        caught = flops.verdict == "regressed" and grown == {CULPRIT, "Sequential.4"}
+        yield "exact changes caught and placed", limit, caught
+        yield "slowdown", limit, planted.totals[0].change_pct
 
 
 def main() -> int:
@@ -123,26 +127,22 @@ def main() -> int:
     parser.add_argument("--keep", type=Path, help="a folder to leave the profiles in")
     options = parser.parse_args()
     torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
-    counts: Counter[str] = Counter()
-    burnt_share, slowdowns = calibrate(), []
+    outcomes: dict[str, dict[int, list[float]]] = defaultdict(lambda: defaultdict(list))
+    trials, burnt_share = options.trials, calibrate()
     with tempfile.TemporaryDirectory() as scratch:
-        for index in range(options.trials):
-            outcomes = trial((options.keep or Path(scratch)) / str(index), burnt_share, slowdowns)
-            for name, happened in outcomes.items():
-                counts[name] += happened
-    trials = options.trials
-    allowed = [
-        (0, trials // 20),
-        (0, trials // 20),
-        (trials - trials // 10, trials),
-        (trials, trials),
-    ]
-    print(f"{trials} trials, {os.cpu_count()} cores, load {os.getloadavg()[0]:.1f}, limit {LIMIT}")
-    print(f"the planted slowdown came out as {statistics.median(slowdowns):.0f}% (median)")
+        for index in range(trials):
+            for name, limit, value in trial(Path(options.keep or scratch, str(index)), burnt_share):
+                outcomes[name][limit].append(value)
+    slowdown = statistics.median(outcomes.pop("slowdown")[JUDGED_PCT])
+    print(f"{trials} trials, {os.cpu_count()} cores, load {os.getloadavg()[0]:.1f}")
+    print(f"the planted slowdown came out as {slowdown:.0f}% (median)")
+    print(f"{'limit on step_time':<32}", *(f"{limit:>3}%" for limit in LIMITS_PCT))
+    targets = [(0, trials // 20)] * 2 + [(trials - trials // 10, trials), (trials, trials)]
     missed = False
-    for (name, count), (least, most) in zip(counts.items(), allowed, strict=True):
-        print(f"{name:<34}{count:>3}   wanted: {least} to {most}")
-        missed |= not least <= count <= most
+    for (name, by_limit), (least, most) in zip(outcomes.items(), targets, strict=True):
+        counts = (f"{sum(values):>4}" for values in by_limit.values())
+        print(f"{name:<32}", *counts, f"  wanted: {least} to {most}")
+        missed |= not least <= sum(by_limit[JUDGED_PCT]) <= most
     return int(missed)
 
 

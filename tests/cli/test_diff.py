@@ -43,6 +43,16 @@ def test_a_folder_of_runs(saved, tmp_path, capsys):
     assert "recording stacks differs: False -> True" in output.err
 
 
+def test_a_folder_of_ranks_is_one_run(tmp_path, capsys):
+    for run in "ab":
+        for rank in range(2):
+            with_run(record(), rank=rank, world_size=2).save(tmp_path / run / f"{rank}.tprof")
+    gate = "--json", "--fail-above", "flops=0"
+    document = json.loads(cli(capsys, "diff", tmp_path, tmp_path / "a", *gate).out)
+    assert (document["old_runs"], document["new_runs"]) == (2, 1)
+    assert [t["new"] for t in document["totals"] if t["metric"] == "flops"] == [2 * 49_152]
+
+
 def test_ranks_of_several_runs_in_one_folder(saved, tmp_path, capsys):
     for index in range(4):
         with_run(record(), rank=index % 2, world_size=2).save(tmp_path / "runs" / f"{index}.tprof")
