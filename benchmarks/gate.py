@@ -138,7 +138,9 @@ def main() -> int:
     print(f"the planted slowdown came out as {slowdown:.0f}% (median)")
     print(f"{'limit on step_time':<32}", *(f"{limit:>3}%" for limit in LIMITS_PCT))
     targets = [(0, trials // 20)] * 2 + [(trials - trials // 10, trials), (trials, trials)]
-    missed = False
+    missed = slowdown > 100 * SLOWDOWN + 5
+    if missed:
+        print("(a larger slowdown than was meant is easier to catch, so this run does not count)")
     for (name, by_limit), (least, most) in zip(outcomes.items(), targets, strict=True):
         counts = (f"{sum(values):>4}" for values in by_limit.values())
         print(f"{name:<32}", *counts, f"  wanted: {least} to {most}")
