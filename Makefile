@@ -41,5 +41,5 @@ wheel-check: $(READY)
 
 # pip goes to the network only if the interpreter lacks a header or a package.
 use-given-python:
-	{ $(PYTHON) -c 'import msgspec, numpy, pytest, rich' && $(OFFLINE_INSTALL); } 2>/dev/null \
+	{ $(PYTHON) -c 'import msgspec, numpy, pytest, rich, yaml' && $(OFFLINE_INSTALL); } 2>/dev/null \
 		|| $(PYTHON) -m pip install -q -e '.[test]'

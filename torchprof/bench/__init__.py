@@ -1,0 +1,1 @@
+"""Times and profiles the grid of cases that a YAML file describes."""
