@@ -56,7 +56,7 @@ REFUSED = {
     "binary": (b"PK\x03\x04\x00\x00", "not UTF-8"),
     "Latin-1": (CLEAN.encode("latin-1"), "not UTF-8"),
     "cut short": (CLEAN.partition(", 3")[0].encode(), "not valid YAML"),
-    "tab": (CLEAN.replace("    enable", "\tenable").encode(), "line 6: it is not valid YAML"),
+    "tab": (CLEAN.replace("    enable", "\tenable").encode(), "in '\\tenable_profiler"),
     "two documents": (f"{CLEAN}---\n{CLEAN}".encode(), "single document"),
     "key twice": (f"{CLEAN}    name: b\n".encode(), "line 7: the key 'name' is given twice"),
     "Python tag": (b"model_params: !!python/name:os.getcwd", "python/name"),

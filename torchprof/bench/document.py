@@ -38,6 +38,14 @@ def _at(mark: Any, cause: str) -> ConfigError:
     return ConfigError(f"line {mark.line + 1}: {cause}")
 
 
+def _syntax_error(error: Any, content: bytes) -> ConfigError:
+    """It quotes the line, since the cause is often a tab or another character that is not seen."""
+    cause = ", ".join(filter(None, (error.context, error.problem)))
+    line = b"".join(content.splitlines()[error.problem_mark.line :][:1]).decode(errors="replace")
+    quote = f", in {line[:60]!r}" if line and "\0" not in line else ""
+    return _at(error.problem_mark, f"it is not valid YAML: {cause}{quote}")
+
+
 def _check_scalar(event: yaml.ScalarEvent, parent: _Collection) -> None:
     if len(event.value) > MAX_VALUE_CHARACTERS:
         raise _at(event.start_mark, f"a value is longer than {MAX_VALUE_CHARACTERS:,} characters")
@@ -97,8 +105,7 @@ def read(path: Path) -> Any:
     except ConfigError:
         raise
     except yaml.MarkedYAMLError as error:
-        cause = ", ".join(filter(None, (error.context, error.problem)))
-        raise _at(error.problem_mark, f"it is not valid YAML: {cause}") from None
+        raise _syntax_error(error, content) from None
     except yaml.reader.ReaderError as error:
         raise ConfigError(
             f"it is not UTF-8 or UTF-16 text: {error.reason} at byte {error.position}"
