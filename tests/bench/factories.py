@@ -1,6 +1,7 @@
 """Models of a user's own, most of which go wrong."""
 
 import ctypes
+import itertools
 import os
 import resource
 import signal
@@ -58,6 +59,7 @@ def _interrupt():
     time.sleep(60)
 
 
+_pauses = itertools.cycle([0.003, 0.1])
 segfaults = calling(_segfault)
 hangs = calling(_hang)
 leaves_a_child = calling(_die_before_own_child)
@@ -65,6 +67,7 @@ killed = calling(lambda: os.kill(os.getpid(), signal.SIGKILL))
 exits = calling(lambda: sys.exit(0))
 raises = calling(lambda: int("\x1b[2J"))
 sleeps = calling(lambda: time.sleep(0.02))
+unsteady = calling(lambda: time.sleep(next(_pauses)))
 logs = calling(_log)
 interrupts = calling(_interrupt)
 crashes_when_profiled = calling(lambda: ENGINE.driven() and _segfault())

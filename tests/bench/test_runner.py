@@ -72,6 +72,11 @@ def test_every_timed_call_comes_before_the_profiler():
     assert len(profiled) == 3 + 5
 
 
+def test_an_unsteady_timing_is_marked():
+    assert run_bench(write_config(own("unsteady"))) == 0
+    assert "more than twice p10" in csv_rows()[0]["notes"]
+
+
 def test_timing_leaves_out_the_warm_up_and_waits_for_the_device(monkeypatch):
     """On a device whose first call takes a second, and each later one 1/1024 s."""
     clock, queued = [0.0], [1.0]
@@ -135,9 +140,9 @@ def test_ctrl_c_reports_what_there_is(capfd):
 
 def test_a_killed_run_leaves_its_results_and_no_case_running():
     write_config(entry(name="before"), own("hangs"))
-    code = "from tests.bench.support import run_bench; run_bench('grid.yml')"
+    command = [sys.executable, "-m", "torchprof", "bench", "grid.yml"]
     environment = {**os.environ, "PYTHONPATH": str(ROOT)}
-    with subprocess.Popen([sys.executable, "-c", code], env=environment) as process:
+    with subprocess.Popen(command, env=environment) as process:
         started = eventually(lambda: Path("pids").exists() and Path("pids").read_text())
         process.kill()
     case, helper = started.split()

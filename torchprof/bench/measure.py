@@ -115,7 +115,10 @@ def measure(case: Case, stem: Path) -> Iterator[Outcome]:
     torch.set_grad_enabled(False)
     model = _compiled(module, inputs, case.compile_mode) if case.compile_mode else module
     wait = torch.get_device_module(device).synchronize
-    outcome = replace(outcome, timing=time_calls(bind(model, inputs), wait))
+    timing = time_calls(bind(model, inputs), wait)
+    outcome = replace(outcome, timing=timing)
+    if timing.p90_us > 2 * timing.p10_us:
+        outcome = _noted(outcome, "p90 is more than twice p10; is the machine busy?")
     yield outcome
     if case.profile or case.profile_memory:
         yield from _profiled(outcome, model, inputs, stem)

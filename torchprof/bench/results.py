@@ -1,7 +1,5 @@
 """The outcomes of a grid, as a table and as a CSV file."""
 
-import csv
-import io
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -9,8 +7,7 @@ from pathlib import Path
 from rich.cells import cell_len
 
 from torchprof.bench.case import BASELINE, Case, Outcome, Timing
-from torchprof.data.files import replacing
-from torchprof.views import text
+from torchprof.views import flat, text
 
 
 def _timed(outcomes: Sequence[Outcome]) -> Iterator[tuple[Outcome, Timing, float | None]]:
@@ -67,16 +64,4 @@ def write_csv(outcomes: Sequence[Outcome], path: Path) -> None:
         }
         for outcome, timing, speedup in _timed(outcomes)
     ]
-    lines = io.StringIO()
-    writer = csv.writer(lines)
-    writer.writerow(records[0])
-    writer.writerows(map(_cell, record.values()) for record in records)
-    with replacing(path) as file:
-        file.write(lines.getvalue().encode())
-
-
-def _cell(value: object) -> object:
-    if not isinstance(value, str):
-        return value
-    value = text.printable(value)
-    return f"'{value}" if value.lstrip().startswith(("=", "+", "-", "@")) else value
+    flat.write_records(records[0].keys(), records, path)

@@ -4,23 +4,19 @@ import contextlib
 import itertools
 import os
 import re
-import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from torchprof.bench import results
 from torchprof.bench.case import Outcome
 from torchprof.bench.document import ConfigError
 from torchprof.bench.grid import Grid, load
-from torchprof.views import text
 
 CSV_NAME = "results.csv"
 MAX_STEM_CHARACTERS = 120
 
-
-def say(message: str) -> None:
-    print(f"torchprof: {text.printable(message)}", file=sys.stderr, flush=True)
+Say = Callable[[str], None]
 
 
 def _new_folder(output_dir: Path) -> Path:
@@ -39,7 +35,7 @@ def _new_folder(output_dir: Path) -> Path:
 
 
 def _run_cases(
-    grid: Grid, folder: Path, import_from: Sequence[Path], outcomes: list[Outcome]
+    grid: Grid, folder: Path, import_from: Sequence[Path], outcomes: list[Outcome], say: Say
 ) -> None:
     from torchprof.bench.isolation import run_apart  # a bad file need not wait for torch
 
@@ -55,12 +51,16 @@ def _run_cases(
             results.write_csv(outcomes, folder / CSV_NAME)
 
 
-def _report(grid: Grid, folder: Path | None, outcomes: Sequence[Outcome]) -> None:
+def _report(grid: Grid, folder: Path | None, outcomes: Sequence[Outcome], say: Say) -> None:
     timed = sum(outcome.timing is not None for outcome in outcomes)
     if timed:
         print(results.table(outcomes), flush=True)
-    for note in dict.fromkeys(f"{o.case.name}: {note}" for o in outcomes for note in o.notes):
-        say(f"note: {note}")
+    noted: dict[str, list[Outcome]] = {}
+    for outcome in outcomes:
+        for note in outcome.notes:
+            noted.setdefault(note, []).append(outcome)
+    for note, (first, *others) in noted.items():
+        say(f"note: {first.case}{f' and {len(others)} more' if others else ''}: {note}")
     for failure in [*grid.refusals, *(f"{o.case}: {o.error}" for o in outcomes if o.error)]:
         say(f"failed: {failure}")
     if folder and (folder / CSV_NAME).exists():
@@ -69,20 +69,20 @@ def _report(grid: Grid, folder: Path | None, outcomes: Sequence[Outcome]) -> Non
         say("no case gave a result, so there is no CSV file")
 
 
-def run(path: Path) -> bool:
+def run(path: Path, say: Say) -> bool:
     """Whether everything in the file ran. Raises ConfigError if the file is unusable."""
     grid = load(path)
     outcomes: list[Outcome] = []
     if not grid.cases:
-        _report(grid, None, outcomes)
+        _report(grid, None, outcomes, say)
         return False
     folder = _new_folder(grid.output_dir)
     for refusal in grid.refusals:  # now too: the grid may take hours
         say(f"will not run: {refusal}")
     try:
-        _run_cases(grid, folder, [path.absolute().parent, Path.cwd()], outcomes)
+        _run_cases(grid, folder, [path.absolute().parent, Path.cwd()], outcomes, say)
     finally:
         with contextlib.suppress(OSError):
             folder.rmdir()  # if it is empty
-        _report(grid, folder, outcomes)
+        _report(grid, folder, outcomes, say)
     return not grid.refusals and not any(outcome.error for outcome in outcomes)

@@ -3,6 +3,8 @@
 import argparse
 from pathlib import Path
 
+from torchprof.cli.messages import say
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
@@ -15,9 +17,7 @@ def main(options: argparse.Namespace) -> int:
     from torchprof.bench.document import ConfigError
 
     try:
-        return 0 if runner.run(options.config) else 1
+        return 0 if runner.run(options.config, say) else 1
     except ConfigError as error:
-        runner.say(f"{options.config}: {error}")
-    except OSError as error:
-        runner.say(f"the run stopped: {error}")
-    return 2
+        say(f"{options.config}: {error}")
+        return 2

@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+from collections.abc import Iterable, Mapping
 
 from torchprof.analysis.flat import COLUMNS, flat_table
 from torchprof.analysis.rows import KEYS
@@ -18,12 +19,18 @@ def _inert(cell: object) -> object:
     return _FORMULA_START.sub(r"\1'", printable(cell)) if isinstance(cell, str) else cell
 
 
-def write_csv(snapshot: Snapshot, path: PathLike) -> None:
-    table = flat_table(snapshot)
+def write_records(
+    columns: Iterable[str], table: Iterable[Mapping[str, object]], path: PathLike
+) -> None:
+    """As CSV, in which no text can become a formula."""
     with replacing(path) as file, io.TextIOWrapper(file, "utf-8", newline="") as lines:
         writer = csv.writer(lines)
-        writer.writerow(COLUMNS)
+        writer.writerow(columns)
         writer.writerows(map(_inert, row.values()) for row in table)
+
+
+def write_csv(snapshot: Snapshot, path: PathLike) -> None:
+    write_records(COLUMNS, flat_table(snapshot), path)
 
 
 def write_parquet(snapshot: Snapshot, path: PathLike) -> None:
