@@ -39,7 +39,9 @@ def _describe(error: BaseException) -> str:
 
 def _child(case: Case, stem: Path, import_from: Sequence[Path], parent: Connection) -> None:
     """Sends outcomes, and last the error's text or None."""
-    os.setsid()  # so that whatever the case starts, such as compilers, can be ended with it
+    # So that whatever the case starts, such as compilers, can be ended with it. A new session
+    # would also get a share of the CPU of its own, which changes timings on a busy machine.
+    os.setpgrp()
     ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
     os.dup2(STDERR, STDOUT)  # stdout is for the table
     sys.stdout = sys.stderr
