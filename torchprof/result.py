@@ -8,6 +8,7 @@ from typing import Any
 
 from torchprof.analysis import comparison
 from torchprof.analysis.averages import key_averages
+from torchprof.analysis.flat import flat_rows
 from torchprof.analysis.memory import OutOfMemory, out_of_memory
 from torchprof.analysis.quality import Quality, assess
 from torchprof.analysis.rows import Row, rows
@@ -91,7 +92,7 @@ class Profile:
             "summary": dataclasses.asdict(self.summary),
             "quality": dataclasses.asdict(self.quality),
             "steps": [dataclasses.asdict(step) for step in self.steps],
-            "rows": [vars(row).copy() for row in self.rows("module", "op", "kernel", "phase")],
+            "rows": flat_rows(self._snapshot, "module", "op", "kernel", "phase"),
             "oom": self.oom and dataclasses.asdict(self.oom),
         }
 

@@ -285,9 +285,9 @@ def test_our_own_trace_of_a_real_gpu(tmp_path):
     original = torchprof.load(ROOT / "tests/data/resnet50-h100.tprof")
     original.export_chrome_trace(tmp_path / "trace.json")
     loaded = torchprof.load(tmp_path / "trace.json")
-    # That recording's timeline does not name the modules of backward, which the FLOPs need.
+    utilization = pytest.approx(original.summary.flops_utilization_pct)
     assert loaded.summary == dataclasses.replace(
-        original.summary, flops=None, flops_utilization_pct=None
+        original.summary, flops_utilization_pct=utilization
     )
     assert loaded.steps == original.steps
     keys = "op", "kernel", "phase"

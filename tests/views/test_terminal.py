@@ -28,6 +28,7 @@ def test_the_report_fits_80_columns_folds_blocks_and_has_no_gpu_columns(profile,
 def test_to_dict_is_json_and_rows_name_their_keys(profile):
     document = json.loads(json.dumps(profile.to_dict(), allow_nan=False))
     assert sum(row["flops"] or 0 for row in document["rows"]) == document["summary"]["flops"]
+    assert sum(row["calls"] for row in document["rows"]) == document["summary"]["op_calls"]
     with pytest.raises(ValueError, match="memory_kind"):
         profile.rows("layer")
     with pytest.raises(ValueError, match="backward"):

@@ -1,5 +1,6 @@
 """A snapshot as one flat table, in which every figure is counted once."""
 
+from operator import attrgetter
 from typing import Any
 
 from torchprof.analysis.rows import KEYS, rows
@@ -16,20 +17,18 @@ FIGURES = (
 COLUMNS = (*KEYS, "calls", *FIGURES, "recorded_steps")
 
 
-def flat_table(snapshot: Snapshot) -> list[dict[str, Any]]:
+def flat_rows(snapshot: Snapshot, *keys: str) -> list[dict[str, Any]]:
     """A row's calls are its kernel's, or else its operator's."""
-    keys = [key for key in KEYS if key != "line" or snapshot.run.detail.stacks]
+    names = attrgetter(*KEYS)
     op_keys = [key for key in keys if key not in ("kernel", "memory_kind")]
-    op_calls = {
-        tuple(getattr(row, key) for key in KEYS): row.calls for row in rows(snapshot, *op_keys)
-    }
-    table = []
-    for row in rows(snapshot, *keys):
-        names = {key: getattr(row, key) for key in KEYS}
-        table.append(
-            names
-            | {"calls": op_calls.get(tuple(names.values()), 0) or row.calls}
-            | {figure: getattr(row, figure) for figure in FIGURES}
-            | {"recorded_steps": snapshot.total.steps}
-        )
-    return table
+    op_calls = {names(row): row.calls for row in rows(snapshot, *op_keys)}
+    return [
+        vars(row) | {"calls": op_calls.get(names(row)) or row.calls}
+        for row in rows(snapshot, *keys)
+    ]
+
+
+def flat_table(snapshot: Snapshot) -> list[dict[str, Any]]:
+    keys = [key for key in KEYS if key != "line" or snapshot.run.detail.stacks]
+    found = [row | {"recorded_steps": snapshot.total.steps} for row in flat_rows(snapshot, *keys)]
+    return [{column: row[column] for column in COLUMNS} for row in found]

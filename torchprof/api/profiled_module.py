@@ -37,7 +37,8 @@ class ProfiledModule(Transparent):
 
     def __new__(cls, module: object = None, *_: Any, **__: Any) -> Self:
         plain = cls is ProfiledModule and isinstance(module, nn.Module)
-        return object.__new__(cast(Any, _with_signature_of(type(module))) if plain else cls)
+        module_class: Any = type(module)
+        return cast(Self, object.__new__(_with_signature_of(module_class) if plain else cls))
 
     def __init__(
         self,

@@ -6,6 +6,7 @@ ValueError or OSError for wrong use.
 
 import argparse
 import importlib
+import io
 import os
 import signal
 import sys
@@ -53,6 +54,10 @@ def _parser() -> _Parser:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
+    if options.verb_main.__module__ != f"{__name__}.run" and isinstance(
+        sys.stdout, io.TextIOWrapper
+    ):
+        sys.stdout.reconfigure(errors="backslashreplace")  # under `run`, stdout is the program's
     try:
         status: int = options.verb_main(options)
     except BrokenPipeError:  # as into `head`; the flush at exit would fail again
