@@ -29,6 +29,17 @@ UNTIMED_STEPS = 2
 CROWDING_BYTES = 6 << 30
 
 
+def prepare_to_fork(cpu_only: bool = False) -> bool:
+    """Does once what every child would, without starting CUDA. Says whether a GPU is used."""
+    on_gpu = cuda.gpu_count() > 0 and not cpu_only
+    torch.set_num_threads(1)
+    bridge.load_bridge()
+    if on_gpu:
+        bridge.load_cuda_bridge()
+        loads.import_models()
+    return on_gpu
+
+
 def finish() -> None:
     if torch.cuda.is_initialized():
         torch.cuda.synchronize()
@@ -138,12 +149,7 @@ def main() -> None:
     parser.add_argument("--turn", type=float, default=0.08, help="seconds of steps in each turn")
     parser.add_argument("--json", type=Path)
     options = parser.parse_args()
-    on_gpu = cuda.gpu_count() > 0 and not options.cpu
-    torch.set_num_threads(1)
-    bridge.load_bridge()
-    if on_gpu:
-        bridge.load_cuda_bridge()
-        loads.import_models()
+    on_gpu = prepare_to_fork(options.cpu)
     details = options.details.split(",")
     names = ["control", "control again"]
     names += [f"{tool} {detail}" for detail in details for tool in ("torchprof", "torch.profiler")]

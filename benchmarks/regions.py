@@ -18,10 +18,10 @@ from torch.profiler import record_function
 
 import torchprof
 from benchmarks import loads
-from benchmarks.overhead import finish
+from benchmarks.overhead import finish, prepare_to_fork
 from benchmarks.stopping import resident_mib
 from benchmarks.tools import TOOLS, activities
-from torchprof.record import bridge, cuda
+from torchprof.record import cuda
 
 BATCH = 2000
 EXPORT_STEPS = 20
@@ -97,11 +97,7 @@ def apart(function: Callable[..., Any], *args: object) -> Any:
 
 
 def main() -> None:
-    torch.set_num_threads(1)
-    bridge.load_bridge()
-    if cuda.gpu_count():
-        bridge.load_cuda_bridge()
-        loads.import_models()
+    prepare_to_fork()
     (ours, grew), theirs = apart(our_regions), apart(their_regions)
     print(f"An empty region: {ours:.2f} us; record_function {theirs:.2f} us: {ours / theirs:.2f}")
     print(f"A million more regions grew the process by {grew:.1f} MiB")

@@ -10,12 +10,9 @@ import time
 import warnings
 from pathlib import Path
 
-import torch
-
 from benchmarks import loads
-from benchmarks.overhead import finish
+from benchmarks.overhead import finish, prepare_to_fork
 from benchmarks.tools import TOOLS
-from torchprof.record import bridge, cuda
 
 
 def resident_mib() -> float:
@@ -46,12 +43,7 @@ def main() -> None:
     parser.add_argument("--cpu", action="store_true", help="a small MLP instead of GPT-2")
     parser.add_argument("--steps", type=int, default=200)
     options = parser.parse_args()
-    on_gpu = cuda.gpu_count() > 0 and not options.cpu
-    torch.set_num_threads(1)
-    bridge.load_bridge()
-    if on_gpu:
-        bridge.load_cuda_bridge()
-        loads.import_models()
+    on_gpu = prepare_to_fork(options.cpu)
     print(f"{'':16}{'steps':>7}{'stop s':>9}{'table s':>9}{'grew MiB':>10}{'events':>11}")
     seconds = {}
     for name, factor in (("torchprof", 1), ("torchprof", 10), ("torch.profiler", 1)):

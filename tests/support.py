@@ -17,6 +17,7 @@ import torch
 from torch import nn
 
 from torchprof.analysis.rows import KEYS
+from torchprof.record.headers import find_cuda_headers
 
 ROOT = Path(__file__).parents[1]
 MIB = 1 << 20
@@ -91,6 +92,13 @@ def run_python(code, *, cwd=None, status=0, **environment):
     )
     assert result.returncode == status, result.stderr
     return result
+
+
+def shared_library(source, folder, *cuda_headers):
+    includes = [f"-isystem{path}" for path in find_cuda_headers(cuda_headers)]
+    library = folder / f"lib{source.stem}.so"
+    subprocess.run(["cc", "-O1", "-shared", "-fPIC", *includes, source, "-o", library], check=True)
+    return library
 
 
 def torch_profiler_events(function, *activities):

@@ -3,6 +3,7 @@ import inspect
 import threading
 import time
 import weakref
+from pathlib import Path
 
 import pytest
 import torch
@@ -17,6 +18,7 @@ from tests.support import (
     read_trace,
     resident_bytes,
     run_python,
+    shared_library,
     small_model,
 )
 from torchprof import GPUMemoryProfiler, MemoryProfiler, Profiler, profile_context, profile_function
@@ -337,3 +339,13 @@ def test_an_unread_report_is_printed_at_exit(ending, switch, reported):
         {ending}
     """
     assert ("unread" in run_python(code, TORCHPROF=switch).stderr) == reported
+
+
+def test_regions_are_nvtx_ranges_for_a_tool_that_listens(tmp_path):
+    tool = shared_library(Path(__file__).with_name("nvtx_tool.c"), tmp_path, "nvtx3/nvToolsExt.h")
+    code = """
+        import torchprof
+        with torchprof.profile_context("outer"):
+            torchprof.profile_function(int, name="inner")()
+    """
+    assert "<outer><inner></></>" in run_python(code, NVTX_INJECTION64_PATH=str(tool)).stderr

@@ -83,3 +83,11 @@ def test_every_verb_refuses_an_unreadable_file_in_one_line(saved, tmp_path, caps
     ):
         assert f"cannot read {bad}" in refusal(capsys, *command)
     assert not output.exists()
+
+
+def test_a_name_that_the_terminal_cannot_encode_is_spelled_out(tmp_path):
+    record(name="\u65e5").save(tmp_path / "named.tprof")
+    result = python(
+        "-m", "torchprof", "report", "named.tprof", cwd=tmp_path, PYTHONIOENCODING="ascii"
+    )
+    assert (result.returncode, result.stdout.split()[1]) == (0, "\\u65e5")

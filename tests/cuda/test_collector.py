@@ -2,7 +2,6 @@
 
 import os
 import random
-import subprocess
 import threading
 import time
 from collections import Counter
@@ -23,13 +22,13 @@ from tests.support import (
     nonzero,
     read_trace,
     resident_bytes,
+    shared_library,
     spans,
     threads_and_files,
 )
 from torchprof import GPUMemoryProfiler, Profiler, load, profile_model
 from torchprof.record import cuda, on_demand
 from torchprof.record.engine import ENGINE
-from torchprof.record.headers import find_cuda_headers
 
 MS = 1_000_000
 both_ways = pytest.mark.parametrize("slot_taken", [False, True], ids=["callbacks", "positions"])
@@ -37,13 +36,8 @@ both_ways = pytest.mark.parametrize("slot_taken", [False, True], ids=["callbacks
 
 @pytest.fixture(scope="session")
 def library(tmp_path_factory):
-    path = tmp_path_factory.mktemp("standin") / "libstandin.so"
-    includes = [
-        f"-isystem{f}" for f in find_cuda_headers(["cupti.h", "cuda.h", "crt/host_defines.h"])
-    ]
-    source = Path(__file__).with_name("standin.c")
-    subprocess.run(["cc", "-O1", "-shared", "-fPIC", *includes, source, "-o", path], check=True)
-    return path
+    source, folder = Path(__file__).with_name("standin.c"), tmp_path_factory.mktemp("standin")
+    return shared_library(source, folder, "cupti.h", "cuda.h", "crt/host_defines.h")
 
 
 class Calling(nn.Module):
