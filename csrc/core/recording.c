@@ -66,8 +66,13 @@ static bool push_mark(tp_recording *recording, int64_t now) {
 }
 
 static void pop_marks(tp_recording *recording, size_t kept) {
-    while (recording->mark_count > kept) {
-        tp_mark *mark = recording->marks[--recording->mark_count];
+    for (size_t index = TP_MAX_MARKS; index-- > kept;) {
+        tp_mark *mark = recording->marks[index];
+        if (!mark) {
+            continue;
+        }
+        recording->marks[index] = NULL;
+        recording->mark_count = index;
         tp_gpu_mark_destroy(&recording->engine->gpu, &mark->gpu);
         tp_ledger_mark_destroy(&recording->engine->ledger, &mark->ledger);
         free((void *)mark->counters);

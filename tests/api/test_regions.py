@@ -116,13 +116,14 @@ def test_a_recording_inside_a_region_leaves_the_region_recording():
 
 
 def test_a_total_is_unknown_if_part_of_it_was_not_recorded():
-    with Profiler(torch_prof_activities="cuda"), profile_context():
+    with Profiler(torch_prof_activities="cuda", timeline="off"), profile_context():
         ONE + ONE
     with profile_context():
         ONE + ONE
     profile = torchprof.get_profile()
     assert profile.summary.op_calls is None
     assert "left some detail out" in profile.quality.notes[0]
+    assert "timeline lacks" in profile.quality.notes[1]
 
 
 def test_decorated_functions_recurse_raise_and_keep_their_identity():

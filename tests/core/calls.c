@@ -93,7 +93,8 @@ static void flops_stay_exact_past_the_cap_on_shapes_and_past_64_bits(void) {
         tp_enter(thread, m, tp_intern(&engine->names, "aten::mm"),
                  &(tp_entry){.token = 1, .inputs = &inputs, .sequence = -1});
         tp_leave(thread, m, 1, false);
-        flops += (uint64_t)m * 2 * 999983 * 1000003;
+        uint64_t of_this_call = (uint64_t)m * 2 * 999983 * 1000003;
+        flops += of_this_call;
     }
     tp_part part = read_all(recording, 2000000);
     CHECK(flops >> 64);

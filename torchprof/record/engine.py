@@ -188,6 +188,8 @@ class Engine:
             for name in ("ops", "shapes", "flops", "gpu"):
                 if not getattr(detail, name) and (name != "gpu" or self.cuda_ready):
                     hold.lacks("the enclosing recording left some detail out", name, warn=False)
+            if detail.timeline == "off" and hold.wanted.timeline != "off":
+                hold.notes["the timeline lacks the time in a recording that had it off"] = None
         spill = (self.spill or Spill()) if detail.timeline == "full" else None
         with_inputs = detail.shapes or detail.flops  # the roofline needs the types
         if not _core.configure(
