@@ -1,4 +1,5 @@
 import copy
+import threading
 import weakref
 
 import pytest
@@ -217,3 +218,17 @@ def test_unusual_tensors_and_modules_are_recorded_unharmed():
     profile = recorded(run, with_stack=True)
     assert by(profile, "module", figure="flops")["LazyLinear"] == 2 * 8 * 32 * 4
     assert_rows_add_up(profile)
+
+
+def test_threads_that_first_call_a_model_together_agree_on_its_names():
+    model, together = nn.Sequential(*(nn.Identity() for _ in range(3000))), threading.Barrier(4)
+    threads = [threading.Thread(target=lambda: model(together.wait())) for _ in range(4)]
+
+    def run():
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            thread.join()
+
+    wanted = {"Sequential": 4} | {f"Sequential.{index}": 4 for index in range(3000)}
+    assert module_calls(recorded(run)) == wanted

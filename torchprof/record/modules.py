@@ -3,6 +3,7 @@
 import inspect
 import itertools
 import sys
+import threading
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
@@ -98,6 +99,7 @@ class Modules:
     def __init__(self) -> None:
         self.with_memory = False
         self.root_listeners: list[Callable[[nn.Module], None]] = []
+        self._naming = threading.RLock()
         self._roots: defaultdict[str, list[weakref.ref[nn.Module]]] = defaultdict(list)
         self._optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
 
@@ -147,7 +149,15 @@ class Modules:
         return f"{name}#{index + 1}" if index else name
 
     def _introduce(self, module: nn.Module) -> None:
-        _core.name_module(module, None, False, False)  # so that a failure here happens once
+        with self._naming:
+            try:
+                if _core.module_name(module) is None:  # another thread may have got here first
+                    self._name_with_its_tree(module)
+            finally:
+                if _core.module_name(module) is None:  # hidden, or it failed: do not ask again
+                    _core.name_module(module, None, False, False)
+
+    def _name_with_its_tree(self, module: nn.Module) -> None:
         # `model.generate()` never calls the model itself, but it is `self` in an outer frame.
         owners = [owner for owner in _core.list_selves() if issubclass(type(owner), nn.Module)]
         running: Any = (*owners, module)
