@@ -2,6 +2,7 @@ import copy
 import json
 import pickle
 import random
+import threading
 from collections import Counter
 from dataclasses import dataclass
 
@@ -245,3 +246,15 @@ def test_generate_functions(tmp_path, monkeypatch):
     monkeypatch.setattr("torchprof.record.cuda.gpu_count", lambda: 0)
     with pytest.warns(UserWarning, match="without CUDA"):
         assert torchprof.generate_memory_profile(model, batch, tmp_path / "m.pickle") is None
+
+
+def test_a_model_that_another_thread_runs_meanwhile_is_left_alone():
+    other = nn.BatchNorm1d(2)
+
+    def call_elsewhere():
+        thread = threading.Thread(target=other, args=(torch.ones(2, 2),))
+        thread.start()
+        thread.join()
+
+    profile_model(call_elsewhere, (), 2, 3)
+    assert other.num_batches_tracked == 5

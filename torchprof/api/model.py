@@ -1,6 +1,7 @@
 """profile_model: warm up, measure a few iterations, and leave the model as it was."""
 
 import dataclasses
+import threading
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
@@ -161,13 +162,19 @@ def measure(
     warmup = Profiler(config, timeline="off", on_trace_ready_path=None)
     measured = Profiler(config)
     measured._warmed_up = True
+    caller = threading.get_ident()
+
+    def keep_if_ours(root: nn.Module) -> None:
+        if threading.get_ident() == caller:
+            state.keep_module(root)
+
     with ExitStack() as stack:
         with warmup:
             # A plain function's modules are known only once it calls them.
             listeners = ENGINE.modules.root_listeners
-            listeners.append(state.keep_module)
-            stack.callback(listeners.remove, state.keep_module)
-            for root in ENGINE.modules.roots():
+            listeners.append(keep_if_ours)
+            stack.callback(listeners.remove, keep_if_ours)
+            for root in () if state.has_modules else ENGINE.modules.roots():
                 state.keep_module(root)
             for _ in range(warmups):
                 iterate()

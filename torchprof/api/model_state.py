@@ -28,6 +28,10 @@ class ModelState:
         self._modules: dict[int, nn.Module] = {}
         self._leaves: dict[int, torch.Tensor] = {}
 
+    @property
+    def has_modules(self) -> bool:
+        return bool(self._modules)
+
     def keep_module(self, root: nn.Module) -> None:
         for module in root.modules():
             if id(module) in self._modules:
