@@ -194,7 +194,7 @@ void listen_to_calls(unsigned sources) {
 c10::Allocator *inner_allocator;
 c10::DeleterFnPtr inner_deleter;
 
-void release(void *data) {
+void watching_deleter(void *data) {
     if (watching_memory.load(std::memory_order_relaxed)) {
         engine->release(0, reinterpret_cast<uintptr_t>(data), 0);
     }
@@ -209,7 +209,7 @@ struct WatchingAllocator final : c10::Allocator {
         }
         try {
             c10::DataPtr data = inner_allocator->allocate(bytes);
-            if (data.compare_exchange_deleter(inner_deleter, release)) {
+            if (data.compare_exchange_deleter(inner_deleter, watching_deleter)) {
                 engine->allocate(0, reinterpret_cast<uintptr_t>(data.get()),
                                  static_cast<int64_t>(bytes));
             }
@@ -220,7 +220,7 @@ struct WatchingAllocator final : c10::Allocator {
         }
     }
 
-    c10::DeleterFnPtr raw_deleter() const override { return release; }
+    c10::DeleterFnPtr raw_deleter() const override { return watching_deleter; }
 
     bool is_simple_data_ptr(const c10::DataPtr &data) const override {
         return inner_allocator->is_simple_data_ptr(data);
@@ -260,7 +260,7 @@ bool watch(void *address, tp_storage *found) {
         c10::DataPtr &data =
             tensor->unsafe_storage().unsafeGetStorageImpl()->_mutable_data_ptr_no_checks();
         // Mapped or shared memory has another deleter, and counts as alive until stop.
-        std::ignore = data.compare_exchange_deleter(inner_deleter, release);
+        std::ignore = data.compare_exchange_deleter(inner_deleter, watching_deleter);
     }
     return true;
 }
