@@ -289,7 +289,7 @@ def test_our_own_trace_of_a_real_gpu(tmp_path):
     assert loaded.summary == dataclasses.replace(
         original.summary, flops_utilization_pct=utilization
     )
-    assert loaded.steps == original.steps
+    assert loaded.steps == [dataclasses.replace(step, live_bytes=None) for step in original.steps]
     keys = "op", "kernel", "phase"
     for figure in ("calls", "gpu_time_us"):
         assert by(loaded, *keys, figure=figure) == by(original, *keys, figure=figure)
