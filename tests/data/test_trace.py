@@ -292,7 +292,9 @@ def test_our_own_trace_of_a_real_gpu(tmp_path):
     assert loaded.steps == [dataclasses.replace(step, live_bytes=None) for step in original.steps]
     keys = "op", "kernel", "phase"
     for figure in ("calls", "gpu_time_us"):
-        assert by(loaded, *keys, figure=figure) == by(original, *keys, figure=figure)
+        # Only the original has rows that hold nothing but memory.
+        ours, read_back = (nonzero(by(one, *keys, figure=figure)) for one in (original, loaded))
+        assert read_back == ours
 
 
 def test_a_loaded_trace_exports_and_loads_again(load, tmp_path):
