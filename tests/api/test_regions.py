@@ -156,10 +156,11 @@ def test_regions_on_many_threads_and_across_them():
     threads = [threading.Thread(target=lambda: [work() for _ in range(200)]) for _ in range(4)]
     crossing = profile_context("crossing")
     crossing.__enter__()
-    for thread in [*threads, threading.Thread(target=crossing.__exit__)]:
+    threads.append(threading.Thread(target=crossing.__exit__))
+    for thread in threads:
         thread.start()
-    while threading.active_count() > 2:
-        time.sleep(0.01)
+    for thread in threads:
+        thread.join()
     ONE + ONE
     assert adds_by_region() == {"work": 800}
     assert len(names()) == 801
