@@ -10,13 +10,16 @@ endif
 C_FILES = $(wildcard csrc/*/*.[ch] csrc/*/*.cpp tests/*/*.[ch] benchmarks/*.cpp)
 OFFLINE_INSTALL = $(PYTHON) -m pip install -q --no-index --no-build-isolation --no-deps -e .
 
-.PHONY: demo test lint gpu-check wheel-check use-given-python
+.PHONY: demo test test-long lint gpu-check wheel-check use-given-python
 
 demo: $(READY)
 	$(PYTHON) examples/transformer.py
 
 test: $(READY)
-	$(PYTHON) -m pytest -m "not gpu" $(ARGS)
+	$(PYTHON) -m pytest -m "not (gpu or browser or long)" $(ARGS)
+
+test-long: $(READY)
+	$(PYTHON) -m pytest -m "long and not gpu" $(ARGS)
 
 # In an environment that has all it needs already: nothing is downloaded.
 gpu-check:

@@ -105,8 +105,12 @@ static inline void finish(tp_thread *thread, tp_frame *frame, int64_t now, bool 
         atomic_fetch_add_explicit(&frame->waiter->lent_ns, now - frame->start,
                                   memory_order_relaxed);
     }
-    if (TP_UNLIKELY(frame->flags & TP_FRAME_WAITS)) {
-        tp_backward_end_call(thread);
+    if (TP_UNLIKELY(frame->flags & (TP_FRAME_WAITS | TP_FRAME_COMPILES))) {
+        if (frame->flags & TP_FRAME_WAITS) {
+            tp_backward_end_call(thread);
+        } else {
+            tp_engine_add_pause(thread->engine, TP_PAUSE_COMPILING, frame->start, now);
+        }
     }
     if (TP_UNLIKELY(thread->shortage_suspected)) {
         judge_shortage(thread, frame - 1, aborted);
@@ -307,6 +311,7 @@ static void begin_compile(tp_thread *thread, tp_frame *frame, tp_label *label) {
     frame->node = tp_tree_child(&thread->tree,
                                 tp_tree_mirror_regions(&thread->tree, frame[-1].node), label, NULL);
     frame->context.moods |= TP_MOOD_MUTED;
+    frame->flags |= TP_FRAME_COMPILES;
 }
 
 static bool begin_other(tp_thread *thread, tp_frame *frame, tp_label *label,

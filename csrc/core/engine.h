@@ -38,6 +38,7 @@ enum {
     TP_FRAME_WRAPPER = 1 << 5,
     TP_FRAME_OWNS_REGIONS = 1 << 6,
     TP_FRAME_UNNUMBERED = 1 << 7, /* an operator outside grad mode: it makes no backward node */
+    TP_FRAME_COMPILES = 1 << 8,
 };
 
 typedef struct {
@@ -125,6 +126,9 @@ tp_thread *tp_engine_add_thread(tp_engine *engine, int32_t id, const char *name)
 
 /* Its open calls must have been left. */
 void tp_engine_retire_thread(tp_thread *thread);
+
+/* Counts in the open step of every recording. */
+void tp_engine_add_pause(tp_engine *engine, tp_pause pause, int64_t start, int64_t end);
 
 tp_thread *tp_engine_find_thread(tp_engine *engine, uint64_t torch_id);
 

@@ -1,6 +1,7 @@
 #include "core/steps.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 bool tp_steps_init(tp_steps *steps, int64_t now) {
     *steps = (tp_steps){
@@ -20,12 +21,22 @@ void tp_steps_finish(tp_steps *steps, int64_t now, int64_t cpu_bytes, int64_t gp
 
 void tp_steps_reopen(tp_steps *steps) {
     const tp_step *last = tp_steps_at(steps, --steps->finished);
-    steps->open = (tp_step){.start = last->start, .gpu_ns = last->gpu_ns + steps->open.gpu_ns};
+    steps->open.start = last->start;
+    steps->open.gpu_ns += last->gpu_ns;
+    for (size_t pause = 0; pause < TP_PAUSE_COUNT; pause++) {
+        steps->open.paused_ns[pause] += last->paused_ns[pause];
+    }
 }
 
 void tp_steps_rewind(tp_steps *steps) {
     steps->finished = 0;
     steps->open = (tp_step){.start = steps->start, .gpu_ns = steps->gpu_ns};
+    memcpy(steps->open.paused_ns, steps->paused_ns, sizeof steps->paused_ns);
+}
+
+void tp_steps_add_pause(tp_steps *steps, tp_pause pause, int64_t start, int64_t end) {
+    steps->paused_ns[pause] += tp_max(0, end - tp_max(start, steps->start));
+    steps->open.paused_ns[pause] += tp_max(0, end - tp_max(start, steps->open.start));
 }
 
 void tp_steps_add_gpu(tp_steps *steps, int64_t launch_time, int64_t gpu_ns) {

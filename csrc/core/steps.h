@@ -6,12 +6,16 @@
 
 enum { TP_MAX_STEPS = 1 << 14 };
 
+/* What holds a program up now and then. */
+typedef enum { TP_PAUSE_COLLECTING, TP_PAUSE_COMPILING, TP_PAUSE_COUNT } tp_pause;
+
 typedef struct {
     int64_t start;
     int64_t end;
     int64_t gpu_ns;
     int64_t cpu_bytes; /* alive at its end */
     int64_t gpu_bytes; /* on the fullest GPU */
+    int64_t paused_ns[TP_PAUSE_COUNT];
 } tp_step;
 
 typedef struct tp_steps {
@@ -20,6 +24,7 @@ typedef struct tp_steps {
     tp_step open;
     int64_t start;
     int64_t gpu_ns; /* of all the steps, the open one too */
+    int64_t paused_ns[TP_PAUSE_COUNT];
     struct tp_steps *next;
 } tp_steps;
 
@@ -33,6 +38,7 @@ void tp_steps_reopen(tp_steps *steps);
 /* Forgets every boundary: all so far is the open step. */
 void tp_steps_rewind(tp_steps *steps);
 void tp_steps_add_gpu(tp_steps *steps, int64_t launch_time, int64_t gpu_ns);
+void tp_steps_add_pause(tp_steps *steps, tp_pause pause, int64_t start, int64_t end);
 
 static inline int64_t tp_steps_first_kept(const tp_steps *steps) {
     return tp_max(0, steps->finished - TP_MAX_STEPS);

@@ -90,7 +90,7 @@ def steps(snapshot: Snapshot) -> list[Step]:
             gpu_time_us=gpu_ns / 1e3 if detail.gpu else None,
             live_bytes=(cpu_bytes if on_cpu else gpu_bytes) if detail.memory else None,
         )
-        for index, start, end, gpu_ns, cpu_bytes, gpu_bytes in snapshot.steps.tolist()
+        for index, start, end, gpu_ns, cpu_bytes, gpu_bytes, *_ in snapshot.steps.tolist()
     ]
 
 

@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from torchprof import _core
 from torchprof.data import table as tables
+from torchprof.data.communication import Communication
 from torchprof.data.snapshot import CURVE_POINT, STEP, MemoryUse, Part, Place, Run, Shortage, fold
 from torchprof.data.table import PHASES, Table
 
@@ -64,6 +65,9 @@ class NativeReader:
             if self.run.detail.memory
         }
         return {device: points[points["time"] != 0] for device, points in curves.items()}
+
+    def communication(self) -> Communication:
+        return Communication()
 
     def shortage(
         self, raw: tuple[int, int, int, int, int, tuple[str, str, int], bytes], start: int

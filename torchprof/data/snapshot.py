@@ -12,10 +12,13 @@ from numpy.typing import NDArray
 
 from torchprof import _core
 from torchprof.data import table as tables
+from torchprof.data.communication import Communication
 from torchprof.data.table import CPU, Kind, Table
 from torchprof.data.timeline import Piece, keep_recent
 
-STEP = tables.integer_fields(("index", "start", "end", "gpu_ns", "cpu_bytes", "gpu_bytes"))
+STEP = tables.integer_fields(
+    ("index", "start", "end", "gpu_ns", "cpu_bytes", "gpu_bytes", "gc_ns", "compile_ns")
+)
 CURVE_POINT = tables.integer_fields(("time", "highest", "last", "reserved"))
 
 TimelineMode: TypeAlias = Literal["off", "recent", "full"]
@@ -117,6 +120,7 @@ class Snapshot:
     notes: tuple[str, ...] = ()
     shortage: Shortage | None = None
     timeline: tuple[Piece, ...] = ()
+    communication: Communication = field(default_factory=Communication)
 
     @cached_property
     def total(self) -> Part:
@@ -227,6 +231,7 @@ def add(earlier: Snapshot, later: Snapshot) -> Snapshot:
         notes=tuple(dict.fromkeys(earlier.notes + later.notes)),
         shortage=shortage or earlier.shortage,
         timeline=pieces if later.run.detail.timeline == "full" else keep_recent(pieces),
+        communication=earlier.communication.plus(later.communication),
     )
 
 

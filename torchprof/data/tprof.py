@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from torchprof import _core
 from torchprof.data import table as tables
 from torchprof.data import timeline
+from torchprof.data.communication import Communication
 from torchprof.data.files import PathLike, ProfileFileError, replacing
 from torchprof.data.snapshot import (
     CURVE_POINT,
@@ -79,6 +80,7 @@ class _Document(_Header):
     notes: tuple[str, ...]
     shortage: _Shortage | None
     timeline: list[_Piece]
+    communication: Communication = Communication()
 
 
 def _block_name(piece: int, block: int) -> str:
@@ -127,6 +129,7 @@ def _to_document(snapshot: Snapshot, pieces: list[_Piece]) -> _Document:
             _to_columns(shortage.table),
         ),
         timeline=pieces,
+        communication=snapshot.communication,
     )
 
 
@@ -253,6 +256,7 @@ def _read_snapshot(archive: zipfile.ZipFile) -> Snapshot:
             _read_table(shortage.nodes, strings),
         ),
         timeline=tuple(_read_timeline(archive, document)),
+        communication=document.communication,
     )
 
 

@@ -126,4 +126,5 @@ class Recording:
             notes=tuple(self._hold.notes),
             shortage=shortage,
             timeline=timeline,
+            communication=reader.communication(),
         )
