@@ -44,6 +44,7 @@ def training(loss_of: Callable[[], torch.Tensor], optimizer: torch.optim.Optimiz
         loss.backward()
         optimizer.step()
 
+    step.optimizer = optimizer
     return step
 
 
@@ -86,9 +87,15 @@ def mlp_training() -> Step:
     return training(lambda: model(batch).sum(), torch.optim.SGD(model.parameters(), 1e-3))
 
 
+def tiny_linears() -> Step:
+    model, batch = nn.Sequential(*(nn.Linear(4, 4) for _ in range(500))), torch.randn(1, 4)
+    return torch.no_grad()(lambda: model(batch))
+
+
 EAGER_GPU_LOADS = (tiny_ops, gpt2_inference, resnet50_training, gpt2_training)
 GPU_LOADS = (*EAGER_GPU_LOADS, graph_replay)
-CPU_LOADS = (tiny_adds, mlp_training)
+CPU_LOADS = (tiny_adds, mlp_training, tiny_linears)
+CROWDING_LOADS = (gpt2_training,)  # a step takes about 15 GB
 
 
 def import_models() -> None:

@@ -1,11 +1,18 @@
 """The profilers that the benchmarks compare, at equal detail."""
 
+import ast
+import contextlib
+import json
+import os
+import tempfile
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch.profiler import ProfilerActivity
 
 import torchprof
+from benchmarks import floor
 
 # Keywords that both profilers take.
 DETAILS: dict[str, dict[str, bool]] = {
@@ -27,9 +34,16 @@ def activities(detail: str) -> list[ProfilerActivity]:
 
 
 class Control:
-    def __init__(self, detail: str) -> None:
+    slow_to_stop = False
+
+    def __init__(self, detail: str, **options: Any) -> None:
         self.detail = detail
+        self.options = DETAILS.get(detail, {}) | options
         self.profiler: Any = None
+
+    @staticmethod
+    def offers(detail: str, on_gpu: bool) -> bool:
+        return on_gpu or detail != "cuda"
 
     def start(self) -> None:
         pass
@@ -37,43 +51,143 @@ class Control:
     def stop(self) -> None:
         pass
 
-    def count(self) -> int | None:
-        """What the last recording saw: kernels, copies and memsets, or without a GPU operators."""
+    def counts(self) -> dict[str, int]:
+        """Of operators, kernels and copies (with memsets), those that the last recording knows."""
+        return {}
+
+    def estimate_pct(self) -> float | None:
+        """The slowdown that the last recording believes it caused."""
         return None
+
+    def _recorded(self, counts: dict[str, int]) -> dict[str, int]:
+        on_gpu = torch.cuda.is_initialized()
+        taken = {"operators": self.detail != "cuda", "kernels": on_gpu, "copies": on_gpu}
+        return {name: count for name, count in counts.items() if taken[name]}
 
 
 class Torchprof(Control):
     def start(self) -> None:
-        options = DETAILS[self.detail]
-        self.profiler = torchprof.Profiler(torch_prof_activities=activities(self.detail), **options)
+        options = {"torch_prof_activities": activities(self.detail)} | self.options
+        self.profiler = torchprof.Profiler(**options)
         self.profiler.start()
 
     def stop(self) -> None:
         self.profiler.stop()
 
-    def count(self) -> int:
-        summary = self.profiler.profile.summary
-        return summary.kernels + summary.copies + summary.memsets or summary.op_calls
+    def counts(self) -> dict[str, int]:
+        seen = self.profiler.profile.summary
+        return self._recorded(
+            {
+                "operators": seen.op_calls or 0,
+                "kernels": seen.kernels or 0,
+                "copies": (seen.copies or 0) + (seen.memsets or 0),
+            }
+        )
+
+    def estimate_pct(self) -> float | None:
+        return self.profiler.profile.quality.overhead_pct
 
 
 class TorchProfiler(Control):
+    slow_to_stop = True
+
     def start(self) -> None:
-        self.profiler = torch.profiler.profile(
-            activities=activities(self.detail), **DETAILS[self.detail]
-        )
+        self.profiler = torch.profiler.profile(activities=activities(self.detail), **self.options)
         self.profiler.start()
 
     def stop(self) -> None:
         self.profiler.stop()
 
-    def count(self) -> int:
-        events = [
-            event
-            for event in self.profiler.profiler.kineto_results.events()
-            if not event.is_user_annotation() and event.name() != "[memory]"
-        ]
-        on_gpu = sum(event.device_type() == torch.autograd.DeviceType.CUDA for event in events)
-        return on_gpu or sum(not event.is_python_function() for event in events)
+    def counts(self) -> dict[str, int]:
+        events = self.profiler.profiler.kineto_results.events()
+        events = [event for event in events if not event.is_user_annotation()]
+        if not torch.cuda.is_initialized():
+            calls = (e.name() != "[memory]" and not e.is_python_function() for e in events)
+            return {"operators": sum(calls)}
+        # Here its operators are mixed with the calls of CUDA.
+        names = [e.name() for e in events if e.device_type() == torch.autograd.DeviceType.CUDA]
+        copies = sum(name.startswith(("Memcpy", "Memset")) for name in names)
+        return {"kernels": len(names) - copies, "copies": copies}
 
 
-TOOLS = {"control": Control, "torchprof": Torchprof, "torch.profiler": TorchProfiler}
+class Floor(Control):
+    @staticmethod
+    def offers(detail: str, on_gpu: bool) -> bool:
+        return detail != "stacks" and Control.offers(detail, on_gpu)
+
+    def start(self) -> None:
+        shapes, memory = self.options["record_shapes"], self.options["profile_memory"]
+        floor.start(self.detail != "cuda", shapes, memory, torch.cuda.is_initialized())
+
+    def stop(self) -> None:
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+        self._counts = floor.stop()
+
+    def counts(self) -> dict[str, int]:
+        return self._recorded(self._counts)
+
+
+class Proton(Control):
+    """Triton's profiler. It sees only kernels: alone, or each under its Python stack."""
+
+    slow_to_stop = True
+
+    @staticmethod
+    def offers(detail: str, on_gpu: bool) -> bool:
+        return on_gpu and detail in ("cuda", "full")
+
+    def start(self) -> None:
+        import triton.profiler
+
+        self.profiler = triton.profiler
+        self._folder = tempfile.TemporaryDirectory(prefix="proton-")
+        context = "shadow" if self.detail == "cuda" else "python"
+        # Naming the backend spares it compiling Triton's driver module to find out.
+        self.profiler.start(f"{self._folder.name}/profile", context=context, backend="cupti")
+
+    def stop(self) -> None:
+        with self._folder as folder:
+            self.profiler.finalize()
+            self._written = b"".join(path.read_bytes() for path in Path(folder).iterdir())
+
+    def counts(self) -> dict[str, int]:
+        def kernels(node: dict[str, Any]) -> int:
+            """A node's own count leaves its children out."""
+            return int(node["metrics"].get("count", 0)) + sum(map(kernels, node["children"]))
+
+        return {"kernels": kernels(json.loads(self._written)[0])}
+
+
+TOOLS = {
+    "control": Control,
+    "torchprof": Torchprof,
+    "torch.profiler": TorchProfiler,
+    "proton": Proton,
+    "floor": Floor,
+}
+
+
+def kind_of(variant: str) -> str:
+    return variant.partition(":")[0]
+
+
+def settings_of(variant: str) -> dict[str, str]:
+    """A variant is a tool's name, or such as torchprof:timeline=off,SOME_VARIABLE=1."""
+    settings = [item.split("=", 1) for item in variant.partition(":")[2].split(",") if item]
+    if kind_of(variant) not in TOOLS or any(len(pair) != 2 for pair in settings):
+        raise ValueError(f"{variant!r} is not TOOL[:KEY=VALUE,...] with one of {', '.join(TOOLS)}")
+    return dict(settings)
+
+
+def make(variant: str, detail: str) -> Control:
+    """Keys in capitals go into this process's environment; the others are the tool's options."""
+    options: dict[str, Any] = {}
+    for key, text in settings_of(variant).items():
+        if key.isupper():
+            os.environ[key] = text
+            continue
+        options[key] = text
+        with contextlib.suppress(ValueError, SyntaxError):
+            options[key] = ast.literal_eval(text)
+    return TOOLS[kind_of(variant)](detail, **options)
