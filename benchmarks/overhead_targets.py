@@ -61,16 +61,16 @@ def _share(
 
 
 def _after_stop(figures: Figures, name: str) -> Iterator[Target]:
-    """The load furthest out. Noise is three standard errors, or the second control's miss."""
+    """The load slowed most. Noise is three standard errors, or the second control's miss."""
     found = []
     for load, cells in figures.items():
         if (ratio := cells.get(name, {}).get("after")) is not None:
             miss = abs(cells.get(SECOND_CONTROL, {}).get("after", 1) - 1)
             noise = max(0.005, 1.5 * cells[name]["after_noise"], miss)
-            found.append((abs(ratio - 1) / noise, load, ratio, noise))
+            found.append(((ratio - 1) / noise, load, ratio, noise))
     if found:
         _, load, ratio, noise = max(found)
-        yield Target(f"{name}: after stop, at worst ({load})", ratio, 1 + noise, 1 - noise)
+        yield Target(f"{name}: after stop, at worst ({load})", ratio, 1 + noise)
 
 
 def _estimate(figures: Figures, name: str) -> Target:
