@@ -8,6 +8,8 @@ from typing import Any
 
 from torchprof.analysis import comparison
 from torchprof.analysis.averages import key_averages
+from torchprof.analysis.findings import review
+from torchprof.analysis.findings.finding import Finding
 from torchprof.analysis.flat import flat_rows
 from torchprof.analysis.memory import OutOfMemory, out_of_memory
 from torchprof.analysis.quality import Quality, assess
@@ -52,6 +54,11 @@ class Profile:
         return assess(self._snapshot)
 
     @cached_property
+    def findings(self) -> list[Finding]:
+        """What to try, the largest possible saving first. Warm-up is left out."""
+        return review(self._snapshot).findings
+
+    @cached_property
     def oom(self) -> OutOfMemory | None:
         """The last allocation that failed, and who held the memory then."""
         return out_of_memory(self._snapshot)
@@ -91,6 +98,7 @@ class Profile:
             "version": 1,
             "summary": dataclasses.asdict(self.summary),
             "quality": dataclasses.asdict(self.quality),
+            "findings": [dataclasses.asdict(finding) for finding in self.findings],
             "steps": [dataclasses.asdict(step) for step in self.steps],
             "rows": flat_rows(self._snapshot, "module", "op", "kernel", "phase"),
             "oom": self.oom and dataclasses.asdict(self.oom),

@@ -96,7 +96,7 @@ static inline void finish(tp_thread *thread, tp_frame *frame, int64_t now, bool 
                                    .value = owner ? owner->label.name->id : label->shapes,
                                    .name = frame->name->id,
                                    .track = (uint32_t)thread->id,
-                                   .link = label->site.line,
+                                   .link = label->site.stack ? label->site.line : 0,
                                    .kind = label->kind,
                                    .phase = label->phase,
                                    .flags = frame == thread->top ? 0 : TP_EVENT_OVERLAPPED});
@@ -391,9 +391,11 @@ tp_purpose tp_current_purpose(tp_thread *thread) {
     tp_purpose purpose = {frame->node, TP_MEMORY_TEMPORARIES, frame->context.pass};
     tp_phase phase = frame->node->label.phase;
     bool builds_graph = purpose.pass && thread->sequence != thread->pass_sequence;
-    if (phase == TP_PHASE_FORWARD || phase == TP_PHASE_RECOMPUTE ||
-        (phase == TP_PHASE_OTHER && builds_graph)) {
+    if (phase == TP_PHASE_RECOMPUTE ||
+        (builds_graph && (phase == TP_PHASE_FORWARD || phase == TP_PHASE_OTHER))) {
         purpose.kind = TP_MEMORY_ACTIVATIONS;
+    } else if (phase == TP_PHASE_FORWARD) {
+        purpose.kind = TP_MEMORY_OUTPUTS;
     } else if (phase == TP_PHASE_OPTIMIZER) {
         purpose.kind = TP_MEMORY_OPTIMIZER_STATE;
     } else if (frame->context.moods & TP_MOOD_ACCUMULATING) {

@@ -212,8 +212,21 @@ static int64_t within_base(const tp_ledger *ledger, int device, int64_t bytes) {
     return base ? tp_min(bytes, ledger->owners[base - 1].live.bytes[TP_MEMORY_BEFORE_START]) : 0;
 }
 
+static tp_memory_kind kind_in_hindsight(const tp_ledger *ledger, const tp_block *block,
+                                        uint64_t pass, bool in_backward) {
+    if (pass && block->pass == pass) {
+        return TP_MEMORY_TEMPORARIES;
+    }
+    if (in_backward) {
+        return block->kind == TP_MEMORY_OUTPUTS ? TP_MEMORY_ACTIVATIONS : block->kind;
+    }
+    return block->kind == TP_MEMORY_ACTIVATIONS && block->birth <= ledger->backward_serial
+               ? TP_MEMORY_OUTPUTS
+               : block->kind;
+}
+
 void tp_ledger_release(tp_ledger *ledger, int64_t now, int device, uintptr_t address, int64_t bytes,
-                       uint64_t pass) {
+                       uint64_t pass, bool in_backward) {
     if (!admit(ledger, device)) {
         return;
     }
@@ -221,8 +234,12 @@ void tp_ledger_release(tp_ledger *ledger, int64_t now, int device, uintptr_t add
     tp_block *block = tp_blocks_find(&ledger->blocks, device, address);
     int64_t older_bytes = block ? 0 : within_base(ledger, device, bytes);
     if (block) {
-        if (pass && block->pass == pass && block->kind != TP_MEMORY_TEMPORARIES) {
-            relabel(ledger, block, block->owner, TP_MEMORY_TEMPORARIES);
+        tp_memory_kind kind = kind_in_hindsight(ledger, block, pass, in_backward);
+        if (kind != block->kind) {
+            relabel(ledger, block, block->owner, kind);
+        }
+        if (in_backward) {
+            ledger->backward_serial = ledger->serial;
         }
         remove_block(ledger, block);
     } else if (older_bytes) {

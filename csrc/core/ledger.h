@@ -18,6 +18,7 @@
     X(GRADIENTS, "gradients")                                                                      \
     X(PARAMETERS, "parameters")                                                                    \
     X(OPTIMIZER_STATE, "optimizer state")                                                          \
+    X(OUTPUTS, "outputs")                                                                          \
     X(BEFORE_START, "before start")
 
 #define TP_MEMORY_ENUMERATOR(id, text) TP_MEMORY_##id,
@@ -87,6 +88,7 @@ typedef struct {
     tp_lock lock;
     bool enabled;
     uint64_t serial;
+    uint64_t backward_serial; /* as of the last release by backward */
     tp_blocks blocks;
     tp_owner *owners;
     size_t count, capacity;
@@ -102,7 +104,8 @@ typedef struct {
 } tp_ledger;
 
 /* Who allocates, and for what. A block that is freed within its own pass (an outermost module
- * call, optimizer step or operator) turns out to have been a temporary. */
+ * call, optimizer step or operator) turns out to have been a temporary. One of forward's that
+ * backward frees was saved for it, and one that outlives backward was an output. */
 typedef struct {
     tp_node *node;
     tp_memory_kind kind;
@@ -124,7 +127,7 @@ void tp_ledger_allocate(tp_ledger *ledger, int64_t now, int device, uintptr_t ad
 
 /* `bytes` counts only for a block that is older than the ledger. */
 void tp_ledger_release(tp_ledger *ledger, int64_t now, int device, uintptr_t address, int64_t bytes,
-                       uint64_t pass);
+                       uint64_t pass, bool in_backward);
 void tp_ledger_reserve(tp_ledger *ledger, int64_t now, int device, int64_t change);
 
 /* Says what a block is, and has been all along. With a node, it also goes to that node, and is

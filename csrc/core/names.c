@@ -21,6 +21,7 @@ static tp_role role_of(const char *text) {
         {"Optimizer.step#", TP_ROLE_OPTIMIZER},
         {"Optimizer.zero_grad#", TP_ROLE_OPTIMIZER},
         {"enumerate(DataLoader)#", TP_ROLE_DATA},
+        {"DataLoader#", TP_ROLE_DATA},
         {"DistributedDataParallel.forward", TP_ROLE_MARKER},
         {"DataParallel.forward", TP_ROLE_MARKER},
         {"FullyShardedDataParallel.", TP_ROLE_MARKER},

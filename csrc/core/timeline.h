@@ -15,7 +15,10 @@ enum {
     TP_MAX_CHUNKS = 2048, /* how far the spill file may lag before events are dropped */
 };
 
-enum { TP_EVENT_OVERLAPPED = 1 }; /* it ended before a call that began inside it */
+enum {
+    TP_EVENT_OVERLAPPED = 1, /* it ended before a call that began inside it */
+    TP_EVENT_STALL = 2,
+};
 
 /* Autograd's wrapper of a backward node has no shapes, and its module's name in their place.
  * For memory, `end` is the start again, `value` the live bytes and `link` the KiB reserved. */

@@ -75,6 +75,16 @@ static uint64_t family_key(const tp_node *parent, const tp_label *label) {
     return tp_mix(key, tp_pair((uint32_t)label->tag, ((uint32_t)label->kind << 8) | label->phase));
 }
 
+static uint32_t first_line(const tp_forest *forest, const tp_node *parent, const tp_label *label) {
+    const tp_label *around = &parent->label;
+    if (label->phase == TP_PHASE_BACKWARD ||
+        (around->kind == TP_KIND_OP && around->name->role == TP_ROLE_DISPATCHED)) {
+        return around->kind == TP_KIND_OP ? around->site.line : 0;
+    }
+    bool holds_weights = label->kind == TP_KIND_MODULE && label->phase == TP_PHASE_OTHER;
+    return forest->find_line && !holds_weights ? forest->find_line(forest->names) : 0;
+}
+
 static tp_node *grow(tp_tree *tree, tp_node *parent, tp_label label, const tp_inputs *inputs) {
     tp_names *names = tree->forest->names;
     bool named_region = label.kind == TP_KIND_REGION && label.name != names->other;
@@ -97,6 +107,9 @@ static tp_node *grow(tp_tree *tree, tp_node *parent, tp_label label, const tp_in
     uint32_t limit = TP_MAX_NODES - NODES_KEPT_FOR_ROOTS;
     if (own_shapes && inputs && TP_LOAD(&tree->forest->count) < limit) {
         label.shapes = name_shapes(names, inputs);
+    }
+    if (!label.site.line && TP_LOAD(&tree->forest->count) < limit) {
+        label.site.line = first_line(tree->forest, parent, &label);
     }
     tp_node *node = new_node(tree->forest, parent, &label, limit);
     if (!node ||

@@ -55,8 +55,12 @@ typedef struct tp_node {
 
 _Static_assert(sizeof(tp_node) == 128, "a node is two cache lines");
 
+/* The calling thread's source line, as a name's id; 0 without one. */
+typedef uint32_t (*tp_line_finder)(tp_names *names);
+
 /* All the trees' nodes. */
 typedef struct {
+    tp_line_finder find_line; /* may be null; without stacks, a node keeps its first call's line */
     pthread_mutex_t lock;
     _Atomic uint32_t count;
     tp_node *chunks[TP_MAX_NODES / TP_NODES_PER_CHUNK];

@@ -1,6 +1,6 @@
 #include "cuda/api_calls.h"
 
-#include "core/names.h"
+#include "core/stalls.h"
 
 #include <string.h>
 
@@ -22,9 +22,12 @@ tp_api_class tp_classify_api(const char *name) {
         {"StreamBeginCapture", TP_API_BEGIN_CAPTURE},
         {"StreamEndCapture", TP_API_END_CAPTURE},
     };
-    tp_plain_api_name(&name);
+    name += strspn(name, "_");
     if (!tp_starts_with(name, "cu")) {
         return TP_API_IGNORED;
+    }
+    if (tp_stall_named(name) > TP_STALL_COPY) {
+        return TP_API_STALL;
     }
     name += tp_starts_with(name, "cuda") ? strlen("cuda") : strlen("cu");
     for (size_t i = 0; i < TP_COUNT_OF(classes); i++) {
@@ -35,7 +38,7 @@ tp_api_class tp_classify_api(const char *name) {
     return TP_API_IGNORED;
 }
 
-size_t tp_plain_api_name(const char **name) {
-    *name += strspn(*name, "_");
-    return strcspn(*name, "_");
+const tp_name *tp_intern_api(tp_names *names, const char *name) {
+    name += strspn(name, "_");
+    return tp_intern_text(names, name, strcspn(name, "_"), TP_NAME_NEEDED);
 }

@@ -2,6 +2,7 @@
 #ifndef TP_CUDA_API_CALLS_H
 #define TP_CUDA_API_CALLS_H
 
+#include "core/names.h"
 #include "cuda/libraries.h"
 
 enum { TP_API_IDS = 2048 };
@@ -9,6 +10,7 @@ enum { TP_API_IDS = 2048 };
 typedef enum {
     TP_API_IGNORED,
     TP_API_LAUNCH, /* of a kernel, a graph, a copy or a memset */
+    TP_API_STALL,
     TP_API_BEGIN_CAPTURE,
     TP_API_END_CAPTURE,
 } tp_api_class;
@@ -17,7 +19,7 @@ typedef enum {
 const char *tp_api_name(CUpti_CallbackDomain domain, uint32_t id);
 tp_api_class tp_classify_api(const char *name);
 
-/* The length without a suffix such as _v2 or _ptsz. Moves `*name` past leading underscores. */
-size_t tp_plain_api_name(const char **name);
+/* Without leading underscores, or a suffix such as _v2 or _ptsz. */
+const tp_name *tp_intern_api(tp_names *names, const char *name);
 
 #endif

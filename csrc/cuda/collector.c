@@ -1,6 +1,7 @@
 #include "cuda/collector.h"
 
 #include "cuda/api_calls.h"
+#include "cuda/devices.h"
 #include "cuda/positions.h"
 #include "cuda/records.h"
 
@@ -85,7 +86,13 @@ static void on_driver_call(uint32_t id, const CUpti_CallbackData *call) {
         return;
     }
     bool entering = call->callbackSite == CUPTI_API_ENTER;
-    if (class == TP_API_BEGIN_CAPTURE && entering) {
+    if (class == TP_API_STALL) {
+        if (entering) {
+            *call->correlationData = (uint64_t)collector.host->now();
+        } else if (!tp_is_synchronizing()) {
+            collector.host->stall(call->functionName, (int64_t)*call->correlationData);
+        }
+    } else if (class == TP_API_BEGIN_CAPTURE && entering) {
         collector.captures++;
     } else if (!entering && (class == TP_API_END_CAPTURE ||
                              *(const CUresult *)call->functionReturnValue != CUDA_SUCCESS)) {
@@ -158,12 +165,14 @@ static bool enable_kinds(const CUpti_ActivityKind *kinds, size_t count, tp_probl
 }
 
 /* Enabling a kind switches all its calls on, and a call has no records without its kind. */
-static void record_only_launches(CUpti_CallbackDomain domain,
-                                 CUptiResult (*enable)(CUpti_CallbackId, uint8_t)) {
+static void record_only_wanted_calls(CUpti_CallbackDomain domain,
+                                     CUptiResult (*enable)(CUpti_CallbackId, uint8_t)) {
     for (uint32_t id = 1; id < TP_API_IDS; id++) {
         const char *name = tp_api_name(domain, id);
         if (name) {
-            enable(id, tp_classify_api(name) == TP_API_LAUNCH);
+            tp_api_class class = tp_classify_api(name);
+            bool ours = tp_starts_with(name, "cuCtxSynchronize"); /* torch calls the runtime */
+            enable(id, class == TP_API_LAUNCH || (class == TP_API_STALL && !ours));
         }
     }
 }
@@ -200,8 +209,9 @@ static bool start_records(tp_problem *problem) {
         if (!enable_kinds(POSITION_KINDS, TP_COUNT_OF(POSITION_KINDS), problem)) {
             return false;
         }
-        record_only_launches(CUPTI_CB_DOMAIN_RUNTIME_API, tp_cupti.cuptiActivityEnableRuntimeApi);
-        record_only_launches(CUPTI_CB_DOMAIN_DRIVER_API, tp_cupti.cuptiActivityEnableDriverApi);
+        record_only_wanted_calls(CUPTI_CB_DOMAIN_RUNTIME_API,
+                                 tp_cupti.cuptiActivityEnableRuntimeApi);
+        record_only_wanted_calls(CUPTI_CB_DOMAIN_DRIVER_API, tp_cupti.cuptiActivityEnableDriverApi);
     }
     return enable_kinds(GPU_KINDS, TP_COUNT_OF(GPU_KINDS), problem);
 }

@@ -54,10 +54,16 @@ static bool synchronize(int ordinal) {
     return ok;
 }
 
+static _Thread_local bool synchronizing;
+
+bool tp_is_synchronizing(void) { return synchronizing; }
+
 bool tp_synchronize_devices(void) {
     bool ok = true;
+    synchronizing = true;
     for (int ordinal = tp_device_count(); ordinal-- > 0;) {
         ok &= !tp_device_in_use(ordinal) || synchronize(ordinal);
     }
+    synchronizing = false;
     return ok;
 }

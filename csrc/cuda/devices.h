@@ -19,4 +19,7 @@ bool tp_describe_device(int ordinal, tp_device_facts *facts);
 /* Waits for all the work on the devices that the program uses. Not during a graph capture. */
 bool tp_synchronize_devices(void);
 
+/* Whether this thread is in that wait, which is not the program's. */
+bool tp_is_synchronizing(void);
+
 #endif

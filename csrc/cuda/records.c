@@ -1,5 +1,6 @@
 #include "cuda/records.h"
 
+#include "core/stalls.h"
 #include "cuda/api_calls.h"
 #include "cuda/positions.h"
 
@@ -85,15 +86,32 @@ static void read_copy(tp_reader *reader, const CUpti_ActivityMemcpy5 *copy) {
          .name = copy_name(reader, copy->copyKind, copy->srcKind, copy->dstKind));
 }
 
-static void read_launch(tp_reader *reader, const CUpti_ActivityAPI *call) {
+/* A record names its thread in CUPTI's own way, which a call from inside the tree translates. */
+static uint32_t thread_of(tp_reader *reader, const CUpti_ActivityAPI *call, const tp_node *node) {
+    uint64_t key = tp_mix(0, call->threadId);
+    if (!node) {
+        uint64_t known = tp_map_get(&reader->threads, key).number;
+        return known ? (uint32_t)known : call->threadId;
+    }
+    while (node->parent) {
+        node = node->parent;
+    }
+    if (node->label.tag && reader->threads.count < TP_MAX_THREADS) {
+        tp_map_put(&reader->threads, key, (tp_value){.number = (uint32_t)node->label.tag});
+    }
+    return (uint32_t)node->label.tag;
+}
+
+static void read_call(tp_reader *reader, const CUpti_ActivityAPI *call) {
     tp_engine *engine = reader->engine;
     const char *api =
         tp_api_name(call->kind == CUPTI_ACTIVITY_KIND_DRIVER ? CUPTI_CB_DOMAIN_DRIVER_API
                                                              : CUPTI_CB_DOMAIN_RUNTIME_API,
                     call->cbid);
+    tp_api_class class = api ? tp_classify_api(api) : TP_API_IGNORED;
     tp_origin origin = {0};
     int64_t end = 0;
-    if (!api || tp_classify_api(api) != TP_API_LAUNCH ||
+    if ((class != TP_API_LAUNCH && class != TP_API_STALL) ||
         !tp_cupti_clock_convert(&reader->clock, call->start, &origin.time) ||
         !tp_cupti_clock_convert(&reader->clock, call->end, &end)) {
         return;
@@ -102,26 +120,23 @@ static void read_launch(tp_reader *reader, const CUpti_ActivityAPI *call) {
     if (reader->positions[slot].correlation == call->correlationId) {
         tp_position_resolve(engine, reader->positions[slot].id, &origin);
     }
-    tp_gpu_launched(&engine->gpu, call->correlationId, origin);
+    if (class == TP_API_LAUNCH) {
+        tp_gpu_launched(&engine->gpu, call->correlationId, origin);
+        tp_tally_add(&engine->tallies, TP_TALLY_LAUNCHES, 1);
+    }
     tp_region_chain_release(origin.regions);
-    tp_tally_add(&engine->tallies, TP_TALLY_LAUNCHES, 1);
-
-    const tp_node *root = origin.node;
-    while (root && root->parent) {
-        root = root->parent;
+    if (!tp_timeline_enabled(&engine->timeline)) {
+        return;
     }
-    if (tp_timeline_enabled(&engine->timeline)) {
-        size_t length = tp_plain_api_name(&api);
-        tp_timeline_add(
-            &engine->timeline, &engine->gpu.lane,
-            (tp_event){.start = origin.time,
-                       .end = end,
-                       .name = tp_intern_text(&engine->names, api, length, TP_NAME_NEEDED)->id,
-                       .track = root ? (uint32_t)root->label.tag : call->threadId,
-                       .link = call->correlationId,
-                       .kind = TP_KIND_LAUNCH,
-                       .phase = root ? origin.node->label.phase : TP_PHASE_OTHER});
+    const tp_label *place = origin.node ? &origin.node->label : NULL;
+    tp_event event = tp_stall_event(origin.time, end, tp_intern_api(&engine->names, api),
+                                    thread_of(reader, call, origin.node), place);
+    if (class == TP_API_LAUNCH) {
+        event.kind = TP_KIND_LAUNCH;
+        event.link = call->correlationId;
+        event.flags = 0;
     }
+    tp_timeline_add(&engine->timeline, &engine->gpu.lane, event);
 }
 
 static void read_record(tp_reader *reader, const CUpti_Activity *record) {
@@ -159,7 +174,7 @@ static void read_record(tp_reader *reader, const CUpti_Activity *record) {
     }
     case CUPTI_ACTIVITY_KIND_RUNTIME:
     case CUPTI_ACTIVITY_KIND_DRIVER:
-        read_launch(reader, (const void *)record);
+        read_call(reader, (const void *)record);
         break;
     default:
         break;
@@ -194,5 +209,6 @@ void tp_reader_deliver(tp_reader *reader, bool patient) {
 
 void tp_reader_destroy(tp_reader *reader) {
     tp_map_free(&reader->kernel_names);
+    tp_map_free(&reader->threads);
     free(reader->records);
 }

@@ -52,7 +52,7 @@ static PyObject *start(PyObject *Py_UNUSED(module), PyObject *args) {
     }
     tp_forget_modules();
     tp_set_library_folders(own_folder, torch_folder);
-    if (!tp_live_start(on_shortage)) {
+    if (!tp_live_start(on_shortage, tp_find_python_line)) {
         return PyErr_NoMemory();
     }
     Py_XSETREF(shortage_handler, Py_NewRef(handler));

@@ -17,6 +17,7 @@ int tp_add_optimizer_hook(PyObject *module);
 int tp_add_recording(PyObject *module);
 int tp_add_regions(PyObject *module);
 int tp_add_scopes(PyObject *module);
+int tp_add_stalls(PyObject *module);
 int tp_add_tables(PyObject *module);
 int tp_add_traces(PyObject *module);
 int tp_add_termination(PyObject *module);
@@ -26,6 +27,9 @@ tp_engine *tp_require_engine(void);
 
 /* Null with an exception. Text that UTF-8 cannot hold is replaced. */
 const tp_name *tp_intern_object(tp_engine *engine, PyObject *text);
+
+/* On failure it raises, and releases the buffer. */
+bool tp_count_items(Py_buffer *buffer, size_t item_size, size_t *count);
 
 /* Steals the table's rows. */
 PyObject *tp_table_to_bytes(tp_table *table);

@@ -82,8 +82,46 @@ static bool is_plumbing(const char *file) {
             strcmp(file + strlen(torch_folder), "nn/modules/module.py") == 0);
 }
 
+static bool ends_with(const char *text, const char *end) {
+    size_t length = strlen(text);
+    return length >= strlen(end) && strcmp(text + length - strlen(end), end) == 0;
+}
+
+/* Code that only passes a call on, or a batch, is no place to send a reader to. */
+static bool is_worth_a_line(const char *file) {
+    return !tp_starts_with(file, own_folder) && !tp_starts_with(file, torch_folder) &&
+           !ends_with(file, "/contextlib.py") && !ends_with(file, "/tqdm/std.py");
+}
+
+static int line_number(const place *at) {
+    return PyCode_Addr2Line(at->code, at->instruction * (int)sizeof(_Py_CODEUNIT));
+}
+
+static uint32_t name_line(tp_names *names, const place *places, size_t count) {
+    for (const place *at = places; at < places + count; at++) {
+        char encoded[MAX_FRAME_TEXT];
+        PyObject *name = at->code->co_filename;
+        const char *file = PyUnicode_IS_ASCII(name) ? PyUnicode_DATA(name) : encoded;
+        if (file == encoded) {
+            encode(name, encoded, sizeof encoded);
+        }
+        if (is_worth_a_line(file)) {
+            char line[2 * MAX_FRAME_TEXT];
+            int length =
+                snprintf(line, sizeof line, "%.*s:%d", MAX_FRAME_TEXT, file, line_number(at));
+            return tp_intern_text(names, line, (size_t)length, TP_NAME_SPARE)->id;
+        }
+    }
+    return 0;
+}
+
+uint32_t tp_find_python_line(tp_names *names) {
+    place places[TP_MAX_FRAMES];
+    return name_line(names, places, walk(places));
+}
+
 static tp_site describe(tp_names *names, const place *places, size_t count) {
-    tp_site site = {0};
+    tp_site site = {.line = name_line(names, places, count)};
     char stack[TP_MAX_NAME_BYTES];
     char *start = stack + sizeof stack; /* it is written from its innermost frame back */
     for (const place *at = places; at < places + count; at++) {
@@ -95,12 +133,8 @@ static tp_site describe(tp_names *names, const place *places, size_t count) {
             continue;
         }
         encode(at->code->co_qualname, function, sizeof function);
-        int line = PyCode_Addr2Line(at->code, at->instruction * (int)sizeof(_Py_CODEUNIT));
-        if (!site.line && !tp_starts_with(file, torch_folder)) {
-            int length = snprintf(frame, sizeof frame, "%s:%d", file, line);
-            site.line = tp_intern_text(names, frame, (size_t)length, TP_NAME_SPARE)->id;
-        }
-        int length = snprintf(frame, sizeof frame, "%s (%s:%d)", function, file, line) + 1;
+        int length =
+            snprintf(frame, sizeof frame, "%s (%s:%d)", function, file, line_number(at)) + 1;
         if (start - stack < length) {
             break;
         }

@@ -1,5 +1,6 @@
 #include "python/live.h"
 
+#include "core/stalls.h"
 #include "cuda/api_calls.h"
 #include "cuda/positions.h"
 
@@ -201,8 +202,8 @@ static void allocate(int device, uintptr_t address, int64_t bytes) {
     seat *self = find_seat();
     tp_thread *thread = sit_with_thread(self);
     if (TP_LIKELY(thread)) {
-        if (thread->top->node->label.phase == TP_PHASE_OTHER) {
-            follow_autograd(thread); /* there, that tells activations from temporaries */
+        if (thread->sequence == thread->pass_sequence && !thread->top->context.backward) {
+            follow_autograd(thread); /* only a pass that builds a graph has activations */
         }
         tp_ledger_allocate(&thread->engine->ledger, tp_now(), device, address, bytes,
                            tp_current_purpose(thread));
@@ -216,7 +217,8 @@ static void release(int device, uintptr_t address, int64_t bytes) {
     if (TP_LIKELY(engine)) {
         const tp_thread *thread = self->generation == live.generation ? self->thread : NULL;
         tp_ledger_release(&engine->ledger, tp_now(), device, address, bytes,
-                          thread ? thread->top->context.pass : 0);
+                          thread ? thread->top->context.pass : 0,
+                          thread && thread->top->context.backward);
     }
     rise(self);
 }
@@ -273,8 +275,7 @@ static void end_launch(uint32_t correlation, const char *api, int64_t start) {
         if (tp_timeline_enabled(&engine->timeline)) {
             if (api != self->api_text) {
                 self->api_text = api;
-                size_t length = tp_plain_api_name(&api);
-                self->api_name = tp_intern_text(&engine->names, api, length, TP_NAME_NEEDED);
+                self->api_name = tp_intern_api(&engine->names, api);
             }
             tp_timeline_add(&engine->timeline, &thread->lane,
                             (tp_event){.start = start,
@@ -285,6 +286,15 @@ static void end_launch(uint32_t correlation, const char *api, int64_t start) {
                                        .kind = TP_KIND_LAUNCH,
                                        .phase = thread->top->node->label.phase});
         }
+    }
+    rise(self);
+}
+
+static void stall(const char *api, int64_t start) {
+    seat *self = find_seat();
+    tp_thread *thread = sit_with_thread(self);
+    if (thread) {
+        tp_add_stall(thread, start, tp_now(), tp_intern_api(&thread->engine->names, api));
     }
     rise(self);
 }
@@ -307,8 +317,8 @@ static void clone_node(uint64_t original, uint64_t clone) {
     rise(self);
 }
 
-const tp_collector_host tp_live_collector_host = {tp_now, begin_launch, end_launch, capture,
-                                                  clone_node};
+const tp_collector_host tp_live_collector_host = {tp_now, begin_launch, end_launch,
+                                                  stall,  capture,      clone_node};
 
 static void on_thread_exit(void *value) {
     seat *self = value;
@@ -340,13 +350,14 @@ bool tp_live_init(void) {
            pthread_atfork(NULL, NULL, on_fork_in_child) == 0;
 }
 
-bool tp_live_start(void (*on_shortage)(void)) {
+bool tp_live_start(void (*on_shortage)(void), tp_line_finder find_line) {
     tp_engine *engine = tp_engine_new();
     if (engine) {
         tp_calibrate_clock();
         TP_STORE(&live.stop_fences_all,
                  syscall(SYS_membarrier, MEMBARRIER_CMD_REGISTER_PRIVATE_EXPEDITED, 0) == 0);
         engine->on_shortage = on_shortage;
+        engine->forest.find_line = find_line;
         live.generation++;
         atomic_store(&live.engine, engine);
     }

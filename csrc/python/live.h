@@ -19,7 +19,7 @@ tp_engine *tp_live_engine(void);
 /* Changes at every start and in a forked child, to which what the parent had open is lost. */
 uint64_t tp_live_generation(void);
 
-bool tp_live_start(void (*on_shortage)(void));
+bool tp_live_start(void (*on_shortage)(void), tp_line_finder find_line);
 void tp_live_stop(void);
 
 void tp_live_set_bridge(const tp_bridge *bridge);

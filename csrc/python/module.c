@@ -2,6 +2,7 @@
 #include "python/extension.h"
 
 #include "core/groups.h"
+#include "core/idle.h"
 #include "core/recording.h"
 
 #define TEXT(id, text) text,
@@ -10,6 +11,8 @@ static const char *const KEYS[] = {TP_KEYS(TEXT)};
 static const char *const FIGURES[] = {TP_FIGURES(TEXT)};
 static const char *const TALLIES[] = {TP_TALLIES(TEXT)};
 static const char *const MEMORY_KINDS[] = {TP_MEMORY_KINDS(TEXT)};
+static const char *const STALLS[] = {TP_STALLS(TEXT)};
+static const char *const IDLE_CAUSES[] = {TP_CAUSES(TEXT)};
 
 static int add_names(PyObject *module, const char *attribute, const char *const *names,
                      size_t count) {
@@ -33,6 +36,7 @@ static int add_names(PyObject *module, const char *attribute, const char *const 
 static int add_layouts(PyObject *module) {
     return ADD_NAMES(module, COLUMNS) || ADD_NAMES(module, KEYS) || ADD_NAMES(module, FIGURES) ||
            ADD_NAMES(module, TALLIES) || ADD_NAMES(module, MEMORY_KINDS) ||
+           ADD_NAMES(module, STALLS) || ADD_NAMES(module, IDLE_CAUSES) ||
            ADD_CONSTANT(module, LOW_BITS) || ADD_CONSTANT(module, MAX_STEPS) ||
            ADD_CONSTANT(module, MAX_SHAPES_PER_OP) ||
            ADD_CONSTANT(module, MAX_REGIONS_PER_PARENT) || ADD_CONSTANT(module, CURVE_POINTS) ||
@@ -52,10 +56,11 @@ PyMODINIT_FUNC PyInit__core(void) { // NOLINT(misc-use-internal-linkage)
         return PyErr_NoMemory();
     }
     PyObject *module = PyModule_Create(&definition);
-    if (module && (add_layouts(module) || tp_add_control(module) || tp_add_cuda(module) ||
-                   tp_add_module_hook(module) || tp_add_optimizer_hook(module) ||
-                   tp_add_recording(module) || tp_add_regions(module) || tp_add_scopes(module) ||
-                   tp_add_tables(module) || tp_add_termination(module) || tp_add_traces(module))) {
+    if (module &&
+        (add_layouts(module) || tp_add_control(module) || tp_add_cuda(module) ||
+         tp_add_module_hook(module) || tp_add_optimizer_hook(module) || tp_add_recording(module) ||
+         tp_add_regions(module) || tp_add_scopes(module) || tp_add_stalls(module) ||
+         tp_add_tables(module) || tp_add_termination(module) || tp_add_traces(module))) {
         Py_CLEAR(module);
     }
     return module;

@@ -14,8 +14,7 @@ PyObject *tp_table_to_bytes(tp_table *table) {
     return bytes;
 }
 
-/* On failure it raises, and releases the buffer. */
-static bool count_items(Py_buffer *buffer, size_t item_size, size_t *count) {
+bool tp_count_items(Py_buffer *buffer, size_t item_size, size_t *count) {
     *count = (size_t)buffer->len / item_size;
     if ((size_t)buffer->len % item_size || (*count && (uintptr_t)buffer->buf % sizeof(int64_t))) {
         PyBuffer_Release(buffer);
@@ -26,7 +25,7 @@ static bool count_items(Py_buffer *buffer, size_t item_size, size_t *count) {
 }
 
 static bool count_rows(Py_buffer *buffer, size_t *count) {
-    if (!count_items(buffer, sizeof(tp_row), count)) {
+    if (!tp_count_items(buffer, sizeof(tp_row), count)) {
         return false;
     }
     const char *fault = tp_table_fault(buffer->buf, *count);
@@ -109,7 +108,7 @@ static PyObject *format_trace(PyObject *Py_UNUSED(module), PyObject *args) {
     size_t count = 0;
     if (!PyArg_ParseTuple(args, "y*O!LLL", &events, &PyTuple_Type, &strings, &process, &origin,
                           &first_correlation) ||
-        !count_items(&events, sizeof(tp_event), &count)) {
+        !tp_count_items(&events, sizeof(tp_event), &count)) {
         return NULL;
     }
     size_t string_count = (size_t)PyTuple_GET_SIZE(strings);
@@ -141,7 +140,8 @@ static void free_stream_rows(PyObject *capsule) {
 static PyObject *assign_stream_rows(PyObject *capsule, PyObject *args) {
     Py_buffer events;
     size_t count = 0;
-    if (!PyArg_ParseTuple(args, "w*", &events) || !count_items(&events, sizeof(tp_event), &count)) {
+    if (!PyArg_ParseTuple(args, "w*", &events) ||
+        !tp_count_items(&events, sizeof(tp_event), &count)) {
         return NULL;
     }
     bool ok = tp_assign_stream_rows(PyCapsule_GetPointer(capsule, NULL), events.buf, count);

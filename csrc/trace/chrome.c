@@ -88,7 +88,7 @@ static const char *category(const pen *out, const tp_event *event) {
                    ? "cuda_runtime"
                    : "cuda_driver";
     default:
-        return "user_annotation";
+        return event->flags & TP_EVENT_STALL ? "stall" : "user_annotation";
     }
 }
 

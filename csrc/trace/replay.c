@@ -1,6 +1,7 @@
 #include "trace/replay.h"
 
 #include "core/calls.h"
+#include "core/stalls.h"
 #include "trace/schedule.h"
 
 #include <stdio.h>
@@ -266,7 +267,8 @@ static void change_memory(replay *state, tp_thread *thread, const tp_traced_even
     } else if (event->value > 0) {
         tp_ledger_allocate(ledger, now, device, (uintptr_t)event->link, event->value, purpose);
     } else {
-        tp_ledger_release(ledger, now, device, (uintptr_t)event->link, -event->value, purpose.pass);
+        tp_ledger_release(ledger, now, device, (uintptr_t)event->link, -event->value, purpose.pass,
+                          thread->top->context.backward != NULL);
     }
 }
 
@@ -287,6 +289,8 @@ static bool begin(replay *state, tp_traced_event *event) {
     }
     if (event->type == TP_TRACED_LAUNCH) {
         launch(state, thread, event, now);
+    } else if (event->type == TP_TRACED_STALL) {
+        tp_add_stall(thread, now, event->end + state->result->shift, event->name);
     } else if (event->type > TP_TRACED_LAUNCH) {
         change_memory(state, thread, event, now);
     } else if (enter(state, thread, event, now)) {

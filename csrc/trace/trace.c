@@ -107,6 +107,7 @@ static tp_traced type_of_category(tp_json_span category) {
         {"gpu_memset", TP_TRACED_MEMSET},
         {"module", TP_TRACED_MODULE},
         {"phase", TP_TRACED_BACKWARD},
+        {"stall", TP_TRACED_STALL},
         {"Operator", TP_TRACED_OP},
         {"Runtime", TP_TRACED_LAUNCH},
         {"Kernel", TP_TRACED_KERNEL},

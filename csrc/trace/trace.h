@@ -15,6 +15,7 @@ typedef enum {
     TP_TRACED_MODULE,   /* named by its path */
     TP_TRACED_INSTANCE, /* a module named by its class and a number */
     TP_TRACED_BACKWARD,
+    TP_TRACED_STALL,
     TP_TRACED_LAUNCH,
     TP_TRACED_MEMORY,
     TP_TRACED_SHORTAGE,

@@ -90,7 +90,8 @@ static void overlapping_recordings_each_get_their_own_peak(uint64_t seed, int64_
         } else if (pick(&seed, 5) == 0) {
             tp_ledger_identify(ledger, TP_CPU, address, 0, NULL, TP_MEMORY_GRADIENTS);
         } else {
-            tp_ledger_release(ledger, now, TP_CPU, address, 0, (uint64_t)pick(&seed, 3));
+            tp_ledger_release(ledger, now, TP_CPU, address, 0, (uint64_t)pick(&seed, 3),
+                              pick(&seed, 2));
             state->held[state->owners[slot]] -= state->sizes[slot];
             state->live -= state->sizes[slot];
             state->sizes[slot] = 0;
@@ -113,9 +114,9 @@ static void a_gpus_older_memory_has_its_own_row_until_it_is_named(void) {
     tp_ledger_enable(ledger, true);
     tp_ledger_set_base(ledger, 1, 1000, 4096, 3);
     tp_recording *recording = tp_recording_open(engine, 1, TP_STEP_CALLER);
-    tp_ledger_release(ledger, 2, 1, 64, 100, 0);
+    tp_ledger_release(ledger, 2, 1, 64, 100, 0, false);
     tp_ledger_allocate(ledger, 3, 1, 64, 500, (tp_purpose){node, TP_MEMORY_ACTIVATIONS, 0});
-    tp_ledger_release(ledger, 4, 1, 64, 500, 0);
+    tp_ledger_release(ledger, 4, 1, 64, 500, 0, false);
     tp_ledger_identify(ledger, 1, 128, 300, node, TP_MEMORY_PARAMETERS);
     tp_part part = read_all(recording, 5);
     CHECK_EQUAL(part.memory[1].start_bytes, 1000);

@@ -26,7 +26,7 @@ static void *write_events(void *argument) {
                            tp_current_purpose(thread));
         tp_launch(thread, clock_now++, correlation);
         tp_ledger_release(&engine->ledger, clock_now, TP_CPU, index + 1, 0,
-                          thread->top->context.pass);
+                          thread->top->context.pass, false);
         tp_leave(thread, clock_now++, round % 2 ? 1 : 2, false);
         tp_leave_all(thread, clock_now++);
         tp_region_call_release(call);

@@ -24,6 +24,8 @@ static const char *const CALLS[] = {
     "cuStreamBeginCapture_v2",
     "cuStreamEndCapture",
     "cuLaunchHostFunc",
+    "cuStreamSynchronize",
+    "cuMemFree_v2",
     "cuMemAlloc_v2",
 };
 enum { CALL_COUNT = sizeof CALLS / sizeof *CALLS };

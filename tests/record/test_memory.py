@@ -27,7 +27,7 @@ def test_the_peak_belongs_to_those_who_hold_it():
     profile = profiler.profile
     assert (profile.summary.start_bytes, profile.summary.peak_bytes) == (1024, 1024 + 20 * MIB)
     assert nonzero(by(profile, "module", "memory_kind", figure="bytes_at_peak")) == {
-        ("Sequential.0", "activations"): 4 * MIB,
+        ("Sequential.0", "outputs"): 4 * MIB,
         ("Sequential.1", "temporaries"): 16 * MIB,
         ("Sequential.2", "parameters"): 1024,
     }

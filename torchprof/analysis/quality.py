@@ -6,10 +6,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from torchprof import _core
+from torchprof.analysis.overhead import overhead_pct
 from torchprof.analysis.rows import groups
 from torchprof.data.snapshot import Snapshot
 from torchprof.data.table import GPU_KINDS, OTHER, Kind
+from torchprof.data.units import duration
 
+LONG_TAIL = 0.2  # of the time in steps
 _TALLY_NOTES = {
     "dropped_records": "{:,} GPU records were dropped for lack of room",
     "bad_time_records": "{:,} GPU records had no valid time and are left out",
@@ -81,6 +84,13 @@ def _notes(snapshot: Snapshot) -> Iterator[str]:
             f"{count:,} region calls, past {_core.MAX_REGIONS_PER_PARENT} names at one place, "
             "are named (other)"
         )
+    if 0 < snapshot.total.steps == len(snapshot.steps):
+        in_steps_ns = int((snapshot.steps["end"] - snapshot.steps["start"]).sum())
+        if (rest_ns := snapshot.total.wall_ns - in_steps_ns) > LONG_TAIL * in_steps_ns:
+            yield (
+                f"{duration(rest_ns / 1e3)} of the recording lie outside its steps, and what ran "
+                "then counts in the figures per step"
+            )
     if snapshot.total.steps > len(snapshot.steps):
         yield f"only the newest {len(snapshot.steps):,} steps are listed; totals cover them all"
     if any("_MultiProcessingDataLoaderIter" in text for text in snapshot.strings):
@@ -91,6 +101,6 @@ def assess(snapshot: Snapshot) -> Quality:
     return Quality(
         lost_records=_lost_records(snapshot) + _launches_without_record(snapshot),
         attributed_pct=_attributed_pct(snapshot),
-        overhead_pct=None,
+        overhead_pct=overhead_pct(snapshot),
         notes=list(_notes(snapshot)),
     )

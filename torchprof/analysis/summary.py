@@ -59,6 +59,7 @@ def summarize(snapshot: Snapshot) -> Summary:
     utilization = None
     if overall and overall.peak_flops_pct and overall.gpu_time_us and total.wall_ns:
         gpus = int(np.count_nonzero(groups(snapshot, "rank", "device")["self"]["gpu_ns"]))
+        gpus = max(gpus, snapshot.processes)  # many ranks share one tree
         utilization = overall.peak_flops_pct * 1e3 * overall.gpu_time_us / (total.wall_ns * gpus)
     return Summary(
         wall_time_us=total.wall_ns / 1e3,
@@ -103,6 +104,12 @@ def step_percentiles_us(snapshot: Snapshot) -> tuple[float, float, float] | None
         np.round((len(walls) - 1) * np.array([0.1, 0.5, 0.9])).astype(int)
     ]
     return float(low), float(median), float(high)
+
+
+def outside_calls_us(snapshot: Snapshot) -> float:
+    """The wall time in no operator, module or region: the program's own Python, and its waits."""
+    total = snapshot.total
+    return max(0, total.wall_ns * snapshot.processes - int(total.table["cpu_ns"].sum())) / 1e3
 
 
 def unknown_work_pct(snapshot: Snapshot) -> float | None:

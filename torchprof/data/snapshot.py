@@ -47,6 +47,14 @@ class Gpu(msgspec.Struct, frozen=True):
     bus_width_bits: int = 0
 
 
+class Recompiles(msgspec.Struct, frozen=True):
+    """Of one function, as of its last compilation."""
+
+    compiles: int
+    failed_guard: str
+    gave_up: bool = False  # it reached torch's limit, and new inputs run eagerly
+
+
 class Run(msgspec.Struct, frozen=True):
     name: str = ""
     command: tuple[str, ...] = ()
@@ -57,9 +65,12 @@ class Run(msgspec.Struct, frozen=True):
     unix_offset_ns: int = 0  # added to any time of the snapshot
     versions: dict[str, str] = {}
     cpu_threads: int = 0
+    cpu_memory_bytes: int = 0
+    yardstick_ns: int = 0  # what a fixed piece of Python takes on this machine
     gpus: tuple[Gpu, ...] = ()
     tf32_matmul: bool = False
     tf32_cudnn: bool = False
+    recompiles: dict[str, Recompiles] = {}  # by "function (file:line)"
     warmed_up: bool = False  # before the recording began
     detail: Detail = Detail()
 
@@ -214,6 +225,7 @@ def add(earlier: Snapshot, later: Snapshot) -> Snapshot:
         run=msgspec.structs.replace(
             later.run,
             unix_offset_ns=earlier.run.unix_offset_ns,
+            recompiles=earlier.run.recompiles | later.run.recompiles,
             warmed_up=earlier.run.warmed_up,
             detail=common_detail([earlier, later]),
         ),
@@ -249,7 +261,7 @@ def fold(table: Table, detail: Detail) -> Table:
     if not detail.shapes:
         blank += ["shapes"] if detail.flops else ["shapes", "dtype"]
     if not detail.stacks:
-        blank += ["stack", "line"]
+        blank += ["stack"]
     if not detail.memory:
         blank += ["bytes_allocated", "bytes_at_peak"]
     for column in blank:

@@ -2,8 +2,8 @@
 
 import zipfile
 import zlib
-from collections.abc import Iterator
-from typing import Annotated, TypeAlias
+from collections.abc import Callable, Iterator
+from typing import Annotated, TypeAlias, TypeVar
 
 import msgspec
 import numpy as np
@@ -32,6 +32,7 @@ DOCUMENT = "profile.json"
 MAX_DOCUMENT_BYTES = 256 << 20
 MAX_EVENTS = 1 << 30
 
+Read = TypeVar("Read")
 Columns: TypeAlias = dict[str, list[int]]
 Count: TypeAlias = Annotated[int, msgspec.Meta(ge=0)]
 Device: TypeAlias = Annotated[int, msgspec.Meta(ge=0, le=255)]
@@ -68,8 +69,11 @@ class _Piece(msgspec.Struct):
     blocks: list[Annotated[int, msgspec.Meta(ge=0, le=BLOCK_EVENTS)]]  # their numbers of events
 
 
-class _Document(_Header):
+class _RunOnly(_Header):
     run: Run
+
+
+class _Document(_RunOnly):
     strings: Annotated[list[str], msgspec.Meta(min_length=1)]
     parts: Annotated[list[_Part], msgspec.Meta(min_length=1)]
     steps: Columns
@@ -206,7 +210,7 @@ def _read_timeline(archive: zipfile.ZipFile, document: _Document) -> Iterator[Pi
         yield Piece(*window, spill=spill, spilled=range(first, spilled))
 
 
-def _read_document(archive: zipfile.ZipFile) -> _Document:
+def _read_document(archive: zipfile.ZipFile, kind: type[Read]) -> Read:
     text = _read_member(archive, DOCUMENT, MAX_DOCUMENT_BYTES)
     header = msgspec.json.decode(text, type=_Header)
     if header.format != "torchprof":
@@ -216,11 +220,11 @@ def _read_document(archive: zipfile.ZipFile) -> _Document:
             f"it has format version {header.version}, and this torchprof reads up to {VERSION}: "
             "upgrade torchprof"
         )
-    return msgspec.json.decode(text, type=_Document)
+    return msgspec.json.decode(text, type=kind)
 
 
-def _read_snapshot(archive: zipfile.ZipFile) -> Snapshot:
-    document = _read_document(archive)
+def _read_snapshot(archive: zipfile.ZipFile, with_timeline: bool) -> Snapshot:
+    document = _read_document(archive, _Document)
     strings, shortage = len(document.strings), document.shortage
     return Snapshot(
         run=document.run,
@@ -255,15 +259,15 @@ def _read_snapshot(archive: zipfile.ZipFile) -> Snapshot:
             shortage.place,
             _read_table(shortage.nodes, strings),
         ),
-        timeline=tuple(_read_timeline(archive, document)),
+        timeline=tuple(_read_timeline(archive, document)) if with_timeline else (),
         communication=document.communication,
     )
 
 
-def read(path: PathLike) -> Snapshot:
+def _reading(path: PathLike, read: Callable[[zipfile.ZipFile], Read]) -> Read:
     try:
         with zipfile.ZipFile(path) as archive:
-            return _read_snapshot(archive)
+            return read(archive)
     except OSError as error:
         cause = error.strerror or str(error)
     except (zipfile.BadZipFile, zlib.error, EOFError):
@@ -271,3 +275,12 @@ def read(path: PathLike) -> Snapshot:
     except (ValueError, OverflowError, RuntimeError) as error:  # zipfile's and msgspec's too
         cause = str(error)
     raise ProfileFileError(f"cannot read {path}: {cause}")
+
+
+def read(path: PathLike, with_timeline: bool = True) -> Snapshot:
+    return _reading(path, lambda archive: _read_snapshot(archive, with_timeline))
+
+
+def read_run(path: PathLike) -> Run:
+    """Far quicker than reading the whole file."""
+    return _reading(path, lambda archive: _read_document(archive, _RunOnly).run)

@@ -2,6 +2,7 @@
 
 import importlib.abc
 import importlib.machinery
+import re
 import sys
 import threading
 from collections.abc import Callable, Iterable
@@ -11,10 +12,24 @@ from types import CodeType, ModuleType
 from typing import Any
 
 from torchprof import _core
+from torchprof.data.snapshot import Recompiles
 from torchprof.record.patches import harmless, patch, untraced
 
 COMPILER = "torch._dynamo.convert_frame"
 _LATE_WORK = {"LAZY_BACKWARD": "compile backward", "TRITON_AUTOTUNING": "autotune"}
+MAX_FUNCTIONS = 256
+MAX_GUARD_CHARACTERS = 200
+
+recompiles: dict[str, Recompiles] = {}  # since the hooks went in
+
+
+@harmless
+def _note_recompile(where: str, again: int, seen: dict[str, Any]) -> None:
+    reasons, (gave_up, _) = seen.get("reasons") or [""], seen.get("limit", (False, ""))
+    guard = re.sub(r"^\S*\d+/\d+: |\s+#.*", "", reasons[0].partition("\n")[0])
+    if where in recompiles or len(recompiles) < MAX_FUNCTIONS:
+        name, guard = (text.encode(errors="replace").decode() for text in (where, guard))
+        recompiles[name] = Recompiles(again + (not gave_up), guard[:MAX_GUARD_CHARACTERS], gave_up)
 
 
 class _AfterImport(importlib.abc.MetaPathFinder):
@@ -43,7 +58,7 @@ class _AfterImport(importlib.abc.MetaPathFinder):
 class _Hooks:
     def __init__(self, undo: ExitStack) -> None:
         self._undo = undo
-        self._late = threading.local()
+        self._late, self._seen = threading.local(), threading.local()
         self._callbacks = harmless(self._begin_late_work), harmless(self._end_late_work)
         self._active = True
 
@@ -51,6 +66,18 @@ class _Hooks:
         patch(self._undo, compiler, "_compile", self._wrap)
         self._register()
         self._undo.callback(self._unregister)
+        self._overhear(compiler, "get_and_maybe_log_recompilation_reasons", "reasons")
+        self._overhear(compiler, "exceeds_recompile_limit", "limit")
+
+    def _overhear(self, compiler: ModuleType, name: str, key: str) -> None:
+        def wrap(function: Callable[..., Any]) -> Callable[..., Any]:
+            def keep_answer(*args: Any, **kwargs: Any) -> Any:
+                answer = vars(self._seen)[key] = function(*args, **kwargs)
+                return answer
+
+            return keep_answer
+
+        patch(self._undo, compiler, name, wrap)
 
     def _lists(self) -> Iterable[tuple[list[Any], Any]]:
         handler = sys.modules["torch._dynamo.callback"].callback_handler
@@ -73,10 +100,13 @@ class _Hooks:
             again = getattr(kwargs.get("compile_id"), "frame_compile_id", 0)
             where = f"{code.co_name} ({Path(code.co_filename).name}:{code.co_firstlineno})"
             token = _core.begin_compile(f"{'recompile' if again else 'compile'} {where}")
+            vars(self._seen).clear()
             try:
                 return compile_frame(code, *args, **kwargs)
             finally:
                 _core.end_compile(token)
+                if again:
+                    _note_recompile(where, again, vars(self._seen))
 
         return untraced(timed)
 
@@ -89,6 +119,7 @@ class _Hooks:
 
 
 def hook(undo: ExitStack) -> None:
+    recompiles.clear()
     install = harmless(_Hooks(undo).install)
     if COMPILER in sys.modules:
         install(sys.modules[COMPILER])

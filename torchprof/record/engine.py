@@ -15,7 +15,7 @@ import torch
 from torchprof import _core
 from torchprof.data.snapshot import Detail
 from torchprof.data.timeline import Spill
-from torchprof.record import bridge, compilation, cuda
+from torchprof.record import bridge, compilation, cuda, stalls
 from torchprof.record.modules import Modules
 from torchprof.record.patches import harmless, patch, untraced, warn_once
 
@@ -161,6 +161,7 @@ class Engine:
         self.modules = Modules()
         self.modules.hook(self._undo)
         compilation.hook(self._undo)
+        stalls.hook(self._undo)
         self._lent_to_torch_profiler = cuda.torch_profiler_is_running()
         for name in ("_prepare_profiler", "_enable_profiler"):
             patch(self._undo, torch.autograd.profiler, name, self._lending)

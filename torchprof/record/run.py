@@ -1,14 +1,18 @@
 """Describes the process that a recording is made in."""
 
+import functools
 import os
 import platform
 import sys
 import time
+import timeit
+from pathlib import Path
 
 import torch
 
 from torchprof import _core
 from torchprof.data.snapshot import Detail, Gpu, Run
+from torchprof.record import compilation
 from torchprof.version import __version__
 
 
@@ -26,6 +30,21 @@ def rank_and_world_size() -> tuple[int, int] | tuple[None, None]:
     return None, None
 
 
+@functools.cache
+def _yardstick_ns() -> int:
+    return int(1e9 * min(timeit.repeat("for i in range(1000): str(i)", number=1, repeat=9)))
+
+
+@functools.cache
+def _cpu_memory_bytes() -> int:
+    """The machine's, or the container's limit."""
+    installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    try:
+        return min(installed, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    except (OSError, ValueError):
+        return installed
+
+
 def describe_run(name: str, detail: Detail, gpus: tuple[Gpu, ...], warmed_up: bool) -> Run:
     rank, world_size = rank_and_world_size()
     versions = {"torchprof": __version__, "torch": torch.__version__, "cuda": torch.version.cuda}
@@ -40,9 +59,12 @@ def describe_run(name: str, detail: Detail, gpus: tuple[Gpu, ...], warmed_up: bo
         unix_offset_ns=time.time_ns() - _core.now(),
         versions={name: str(version) for name, version in versions.items() if version},
         cpu_threads=torch.get_num_threads(),
+        cpu_memory_bytes=_cpu_memory_bytes(),
+        yardstick_ns=_yardstick_ns(),
         gpus=gpus,
         tf32_matmul=torch.backends.cuda.matmul.fp32_precision == "tf32",
         tf32_cudnn=torch.backends.cudnn.conv.fp32_precision == "tf32",  # type: ignore[attr-defined]
+        recompiles=dict(compilation.recompiles),
         warmed_up=warmed_up,
         detail=detail,
     )

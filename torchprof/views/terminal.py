@@ -1,36 +1,23 @@
 """The report that `print(profile)` shows."""
 
 import re
-import shutil
-import textwrap
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from torchprof.analysis import summary as summaries
+from torchprof.analysis.findings import Review, review
 from torchprof.analysis.memory import OutOfMemory, out_of_memory
 from torchprof.analysis.module_tree import ModuleNode, module_tree
 from torchprof.analysis.quality import assess
 from torchprof.analysis.rows import Row, rows
 from torchprof.data.snapshot import Place, Snapshot
 from torchprof.data.table import CPU, device_name
-from torchprof.views import text
+from torchprof.views import advice, text
 
-MODULE_LINES = 14
-TABLE_LINES = 8
+MODULE_LINES = 8
+TABLE_LINES = 4
 SMALLEST_SHARE = 0.01
 PHASE_ORDER = ("data", "forward", "recompute", "backward", "optimizer", "compile", "other")
-
-
-def _width() -> int:
-    return min(max(shutil.get_terminal_size().columns, 80), 120)
-
-
-def _wrapped(sentence: str, indent: str = "") -> str:
-    return textwrap.fill(text.printable(sentence), _width(), subsequent_indent=indent)
-
-
-def _plural(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def _place(place: Place | OutOfMemory) -> str:
@@ -48,6 +35,7 @@ def short_kernel_name(name: str) -> str:
 class _Report:
     snapshot: Snapshot  # without its warm-up
     summary: summaries.Summary
+    review: Review
     on_gpu: bool
     steps: int  # to divide by
 
@@ -65,15 +53,15 @@ class _Report:
 
     def title(self) -> Iterator[str]:
         run, summary = self.snapshot.run, self.summary
-        steps = _plural(summary.recorded_steps, "step")
+        steps = text.plural(summary.recorded_steps, "step")
         if summary.steps != summary.recorded_steps:
-            steps = f"{summary.recorded_steps:,} of {_plural(summary.steps, 'step')} recorded"
+            steps = f"{summary.recorded_steps:,} of {text.plural(summary.steps, 'step')} recorded"
         if self.snapshot.warmup_steps:
             steps += f" ({self.snapshot.warmup_steps} of warm-up left out)"
         devices = [gpu.name for gpu in run.gpus] if self.on_gpu else []
         rank = [] if run.rank is None else [f"rank {run.rank}"]
         pieces = ["torchprof", run.name, *rank, ", ".join(dict.fromkeys(devices)) or "CPU"]
-        yield _wrapped("  ".join(pieces + [steps] * bool(summary.steps)))
+        yield text.wrapped("  ".join(pieces + [steps] * bool(summary.steps)))
 
     def headline(self) -> Iterator[str]:
         snapshot, summary = self.snapshot, self.summary
@@ -81,12 +69,20 @@ class _Report:
         if percentiles := summaries.step_percentiles_us(snapshot):
             low, median, high = map(text.duration, percentiles)
             pieces = [f"Step {median} (p10 {low}, p90 {high})"]
-        if self.on_gpu and summary.wall_time_us:
+        if idle := self.review.idle:
+            pieces.append(f"GPU busy {text.percent(idle.busy_pct)}")
+        elif self.on_gpu and summary.wall_time_us:
             available = summary.wall_time_us * max(len(snapshot.run.gpus), 1)
             pieces.append(f"GPU busy {text.percent(100 * (summary.gpu_busy_us or 0) / available)}")
         if summary.peak_bytes:
             pieces.append(f"Peak {text.size(summary.peak_bytes)}")
-        yield "   ".join(pieces)
+            sizes = [
+                g.total_bytes for g in snapshot.run.gpus if g.index == snapshot.main_device - 1
+            ]
+            if any(sizes):
+                pieces[-1] += f" of {text.size(sizes[0])}"
+        yield text.wrapped("   ".join(pieces))
+        yield text.wrapped(advice.idle_sentence(self.review, bool(summary.recorded_steps)))
         counts = [(summary.op_calls, "operators"), (summary.kernels or None, "kernels")]
         pieces = [f"{text.count(n / self.steps)} {noun}" for n, noun in counts if n is not None]
         if summary.flops:
@@ -94,7 +90,7 @@ class _Report:
         if summary.flops_utilization_pct is not None:
             pieces[-1] += f" ({text.percent(summary.flops_utilization_pct)} of the GPU's peak rate)"
         if pieces:
-            yield _wrapped(
+            yield text.wrapped(
                 ("Per step: " if summary.recorded_steps else "In all: ") + ", ".join(pieces)
             )
 
@@ -107,7 +103,11 @@ class _Report:
             body = [["CPU", *(self.time(found[phase].cpu_time_us) for phase in shown)]]
             if self.on_gpu:
                 body.append(["GPU", *(self.time(found[phase].gpu_time_us) for phase in shown)])
-            yield text.columns(["Phase", *shown], body, min(_width(), 8 + 11 * len(shown)))
+            outside_us = summaries.outside_calls_us(self.snapshot)
+            if outside_us > SMALLEST_SHARE * self.summary.wall_time_us:
+                shown.append("outside")
+                body[0].append(self.time(outside_us))
+            yield text.columns(["Phase", *shown], body, min(text.width(), 8 + 11 * len(shown)))
 
     def regions(self) -> Iterator[str]:
         found = [row for row in rows(self.snapshot, "region") if row.region]
@@ -124,7 +124,7 @@ class _Report:
                     ]
                     for row in found[:TABLE_LINES]
                 ),
-                _width(),
+                text.width(),
             )
 
     def modules(self) -> Iterator[str]:
@@ -144,7 +144,7 @@ class _Report:
             body.append(cells)
         if body:
             head += ["FLOP/s"] * detail.flops + ["at peak"] * detail.memory
-            yield text.columns(head, body, _width())
+            yield text.columns(head, body, text.width())
 
     def costliest(self, key: str, title: str) -> Iterator[str]:
         every = rows(self.snapshot, key)
@@ -167,7 +167,16 @@ class _Report:
             body.append(cells + [rate] * rates + [text.percent(nearest or None)] * shares)
         if body:
             head = [f"{title} ({self.unit})", "calls", "self", "share"]
-            yield text.columns(head + ["rate"] * rates + ["limit"] * shares, body, _width())
+            yield text.columns(head + ["rate"] * rates + ["limit"] * shares, body, text.width())
+
+    def work(self) -> Iterator[str]:
+        operators = list(self.costliest("op", "Operator"))
+        yield from operators or self.costliest("kernel", "Kernel")
+        kernel = next((row for row in rows(self.snapshot, "kernel") if row.kernel), None)
+        if operators and kernel and self.summary.gpu_time_us:
+            share = text.percent(100 * self.own_time(kernel) / self.summary.gpu_time_us)
+            label = f"Costliest kernel, {share}: {short_kernel_name(kernel.kernel or '')}"
+            yield text.fitted(label, text.width()).rstrip()
 
     def memory(self) -> Iterator[str]:
         snapshot, summary = self.snapshot, self.summary
@@ -178,9 +187,9 @@ class _Report:
         held = [f"{r.memory_kind} {text.size(r.bytes_at_peak)}" for r in kinds if r.bytes_at_peak]
         where = _place(use.peak_place)
         if snapshot.processes > 1:
-            yield _wrapped(f"The ranks' peaks together hold {', '.join(held)}.")
+            yield text.wrapped(f"The ranks' peaks together hold {', '.join(held)}.")
             return
-        yield _wrapped(
+        yield text.wrapped(
             f"The peak on {device_name(snapshot.main_device)} holds {', '.join(held)}."
             + (f" It comes in {where}." if where else "")
             + (
@@ -193,17 +202,27 @@ class _Report:
     def trust(self) -> Iterator[str]:
         quality = assess(self.snapshot)
         sentences = []
+        if quality.overhead_pct is not None:
+            cost = text.percent(quality.overhead_pct)
+            sentences.append(
+                f"Profiler cost {'under 0.1%' if cost == '0.0%' else f'about {cost}'}."
+            )
         if self.on_gpu or quality.lost_records:
-            lost = _plural(quality.lost_records, "record") if quality.lost_records else "No records"
+            lost = (
+                text.plural(quality.lost_records, "record")
+                if quality.lost_records
+                else "No records"
+            )
             sentences.append(f"{lost} lost.")
         if self.on_gpu:
             sentences.append(f"{text.percent(quality.attributed_pct)} of GPU time is attributed.")
         if (unknown := summaries.unknown_work_pct(self.snapshot)) is not None:
             sentences.append(f"{text.percent(unknown)} of it has no FLOP formula.")
         if sentences:
-            yield _wrapped(" ".join(sentences))
+            yield text.wrapped(" ".join(sentences))
+        yield text.wrapped(advice.not_checked(self.review))
         for note in quality.notes:
-            yield _wrapped(f"Note: {note}.", "      ")
+            yield text.wrapped(f"Note: {note}.", "      ")
 
 
 def _module_lines(root: ModuleNode) -> list[tuple[str, ModuleNode]]:
@@ -230,7 +249,7 @@ def render_out_of_memory(oom: OutOfMemory) -> str:
     where = _place(oom)
     held = ", ".join(f"{kind} {text.size(size)}" for kind, size in oom.bytes_by_kind.items())
     lines = [
-        _wrapped(
+        text.wrapped(
             f"Out of memory on {oom.device}: {text.size(oom.requested_bytes)} requested"
             + (f" in {where}." if where else ".")
             + f" Allocated: {text.size(oom.allocated_bytes)}"
@@ -247,7 +266,7 @@ def render_out_of_memory(oom: OutOfMemory) -> str:
         for owner in oom.owners
     ]
     if owners:
-        lines.append(text.columns(["Largest owners", "kind", "size"], owners, _width()))
+        lines.append(text.columns(["Largest owners", "kind", "size"], owners, text.width()))
     return "\n".join(lines)
 
 
@@ -255,16 +274,22 @@ def render(snapshot: Snapshot) -> str:
     oom = out_of_memory(snapshot)
     snapshot = summaries.without_warmup(snapshot)
     summary = summaries.summarize(snapshot)
-    report = _Report(snapshot, summary, bool(summary.gpu_time_us), max(summary.recorded_steps, 1))
+    report = _Report(
+        snapshot,
+        summary,
+        review(snapshot),
+        bool(summary.gpu_time_us),
+        max(summary.recorded_steps, 1),
+    )
     sections = [
         list(report.title()),
         [render_out_of_memory(oom)] if oom else [],
         list(report.headline()),
+        list(advice.findings(report.review)),
         list(report.phases()),
         list(report.regions()),
         list(report.modules()),
-        list(report.costliest("op", "Operator")),
-        list(report.costliest("kernel", "Kernel")),
+        list(report.work()),
         [*report.memory(), *report.trust()],
     ]
-    return "\n\n".join("\n".join(lines) for lines in sections if lines)
+    return "\n\n".join("\n".join(filter(None, lines)) for lines in sections if lines)

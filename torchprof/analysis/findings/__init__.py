@@ -1,1 +1,73 @@
-"""Advice: each check is a pure function of a snapshot without its warm-up."""
+"""Advice: each check is a pure function of a profile without its warm-up."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from torchprof.analysis.findings import arithmetic, feeding, fusion, memory, python
+from torchprof.analysis.findings.case import Case
+from torchprof.analysis.findings.finding import Finding, NotCheckedError
+from torchprof.analysis.idle import Idle
+from torchprof.analysis.summary import without_warmup
+from torchprof.data.snapshot import Snapshot
+
+Check = Callable[[Case], Finding | None]
+
+CHECKS: dict[str, Check] = {
+    "data-loading": python.data_loading,
+    "recompile": python.recompile,
+    "unfused-optimizer": python.unfused_optimizer,
+    "slow-attention": fusion.slow_attention,
+    "activation-peak": memory.activation_peak,
+    "memory-growth": memory.memory_growth,
+    "unused-autograd": memory.unused_autograd,
+}
+GPU_CHECKS: dict[str, Check] = {
+    "host-sync": feeding.host_sync,
+    "launch-bound": feeding.launch_bound,
+    "pageable-copy": feeding.pageable_copy,
+    "allocator-churn": feeding.allocator_churn,
+    "no-tensor-cores": arithmetic.no_tensor_cores,
+    "misaligned-shape": arithmetic.misaligned_shape,
+    "unfused-pointwise": fusion.unfused_pointwise,
+}
+
+
+@dataclass(frozen=True)
+class Review:
+    """A run without a GPU has the GPU's checks in none of these."""
+
+    findings: list[Finding]  # the largest share first
+    passed: list[str]
+    not_checked: dict[str, str]  # with the reason
+    idle: Idle | None
+    step_us: float  # the mean, which the shares are of
+    peak_bytes: int
+
+    def share(self, finding: Finding) -> float:
+        """Of the step that it may save, or else of the peak."""
+        if finding.saves_us:
+            return finding.saves_us / self.step_us
+        return (finding.saves_bytes or 0) / max(self.peak_bytes, 1)
+
+
+def review(snapshot: Snapshot) -> Review:
+    case = Case(without_warmup(snapshot))
+    result = Review([], [], {}, case.idle, case.step_us, case.peak_bytes)
+    gpu_unseen = not case.run.detail.gpu
+    for name, check in (CHECKS | (GPU_CHECKS if case.on_gpu or gpu_unseen else {})).items():
+        try:
+            if case.step_us <= 0 or len(case.table) <= case.snapshot.processes:
+                raise NotCheckedError("nothing ran")
+            if name in GPU_CHECKS:
+                case.require("gpu")
+            finding = check(case)
+        except NotCheckedError as reason:
+            result.not_checked[name] = str(reason)
+            continue
+        if finding is None:
+            result.passed.append(name)
+        else:
+            capped_us = finding.saves_us and min(finding.saves_us, case.step_us)
+            result.findings.append(replace(finding, saves_us=capped_us))
+    result.findings.sort(key=result.share, reverse=True)
+    return result

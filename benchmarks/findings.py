@@ -1,0 +1,63 @@
+"""Whether each finding's ceiling holds: what it promised, beside what its fix saved.
+
+The times are of runs without a profiler, and the peaks are the recordings'.
+
+    python -m benchmarks.findings [--gpu] [--keep FOLDER]
+"""
+
+import argparse
+import statistics
+import time
+from pathlib import Path
+
+import torch
+
+from benchmarks.overhead import finish
+from benchmarks.plants import CPU_PLANTS, GPU_PLANTS, Plant
+from torchprof.data.units import duration, size
+
+ROUNDS = 5
+
+
+def step_us(plant: Plant, fixed: bool) -> float:
+    """After the first step, as the finding has it."""
+    step = plant.build(fixed)
+    for index in range(plant.steps):
+        if index == 1:
+            start = time.perf_counter()
+        step()
+        finish()
+    return 1e6 * (time.perf_counter() - start) / (plant.steps - 1)
+
+
+def row(name: str, plant: Plant, keep: Path | None) -> list[str]:
+    faulty, twin = plant.record(False), plant.record(True)
+    if keep:
+        faulty.save(keep / f"{name}.tprof")
+        twin.save(keep / f"{name}-fixed.tprof")
+    finding = next((found for found in faulty.findings if found.id == name), None)
+    silent = all(found.id != name for found in twin.findings)
+    cells = [name, "fires" if finding else "MISSED", "silent" if silent else "FIRES"]
+    if finding and finding.saves_us:
+        saved = [step_us(plant, False) - step_us(plant, True) for _ in range(ROUNDS)]
+        spread = f"{duration(min(saved))} to {duration(max(saved))}"
+        cells += [duration(finding.saves_us), f"{duration(statistics.median(saved))} ({spread})"]
+    if finding and finding.saves_bytes:
+        saved_bytes = (faulty.summary.peak_bytes or 0) - (twin.summary.peak_bytes or 0)
+        cells += [size(finding.saves_bytes), size(saved_bytes)]
+    return cells
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--gpu", action="store_true", help="the GPU's findings")
+    parser.add_argument("--keep", type=Path, help="a folder for the profiles")
+    options = parser.parse_args()
+    torch.set_num_threads(1)
+    print("finding | plant | twin | ceiling | saved")
+    for name, plant in (GPU_PLANTS if options.gpu else CPU_PLANTS).items():
+        print(" | ".join(row(name, plant, options.keep)), flush=True)
+
+
+if __name__ == "__main__":
+    main()

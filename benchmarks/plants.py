@@ -1,0 +1,184 @@
+"""For each finding, a program that has the fault, and its twin with the fix applied.
+
+Each builder takes `fixed`, and returns a function that runs one step.
+"""
+
+import itertools
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import msgspec
+import torch
+from torch import nn
+from torch.nn import functional
+from torch.utils.checkpoint import checkpoint_sequential
+from torch.utils.data import DataLoader, Dataset
+
+from benchmarks.loads import Step
+from torchprof import Profile, Profiler
+
+MIB = 1 << 20
+
+
+class SlowSamples(Dataset[torch.Tensor]):
+    def __len__(self) -> int:
+        return 4000
+
+    def __getitem__(self, index: int) -> torch.Tensor:
+        time.sleep(0.02)
+        return torch.ones(8)
+
+
+def data_loading(fixed: bool) -> Step:
+    batches = iter(DataLoader(SlowSamples(), 4, num_workers=2 if fixed else 0))
+    return lambda: (next(batches), time.sleep(0.1))
+
+
+def blocks() -> tuple[nn.Sequential, torch.Tensor]:
+    layers = (nn.Sequential(nn.Linear(64, 64), nn.GELU()) for _ in range(16))
+    return nn.Sequential(*layers), torch.randn(4096, 64)
+
+
+def activation_peak(fixed: bool) -> Step:
+    model, batch = blocks()
+    if fixed:
+        return lambda: checkpoint_sequential(model, 4, batch, use_reentrant=False).sum().backward()
+    return lambda: model(batch).sum().backward()
+
+
+def unused_autograd(fixed: bool) -> Step:
+    model, batch = blocks()
+    return torch.set_grad_enabled(not fixed)(lambda: model(batch).shape)
+
+
+def recompile(fixed: bool, **options: bool | None) -> Step:
+    torch._dynamo.reset()
+    options = {"dynamic": fixed} | options
+    double = torch.compile(lambda values: values * 2, backend="eager", **options)
+    lengths = itertools.count(8)
+    return lambda: double(torch.ones(next(lengths)))
+
+
+def memory_growth(fixed: bool) -> Step:
+    model, batch, kept = nn.Linear(64, 64), torch.randn(4096, 64), []
+
+    def step() -> None:
+        output = model(batch)
+        loss = output.sum()
+        loss.backward()
+        kept.append(loss.item() if fixed else output.detach())
+
+    return step
+
+
+def unfused_optimizer(fixed: bool) -> Step:
+    weights = [nn.Parameter(torch.ones(16)) for _ in range(200)]
+    for weight in weights:
+        weight.grad = torch.ones(16)
+    optimizer = torch.optim.AdamW(weights, **({"fused": True} if fixed else {"foreach": False}))
+    return lambda: optimizer.step()
+
+
+def slow_attention(fixed: bool) -> Step:
+    query, key, value = torch.randn(3, 1, 4, 1024, 32)
+    if fixed:
+        return lambda: functional.scaled_dot_product_attention(query, key, value)
+    return lambda: (query @ key.mT / math.sqrt(32)).softmax(-1) @ value
+
+
+def host_sync(fixed: bool) -> Step:
+    matrix = torch.randn(3072, 3072, device="cuda", dtype=torch.bfloat16)
+    if fixed:
+        return lambda: torch.stack([(matrix @ matrix).max() for _ in range(50)]).sum().item()
+    return lambda: sum((matrix @ matrix).max().item() for _ in range(50))
+
+
+@torch.no_grad()
+def launch_bound(fixed: bool) -> Step:
+    model = nn.Sequential(*(nn.Linear(64, 64) for _ in range(200))).cuda()
+    batch = torch.randn(8, 64, device="cuda")
+    if not fixed:
+        return torch.no_grad()(lambda: model(batch))
+    model(batch)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        output = model(batch)
+    return lambda: (graph.replay(), model, batch, output)  # the graph needs their memory
+
+
+def no_tensor_cores(fixed: bool) -> Step:
+    matrix = torch.randn(4096, 4096, device="cuda", dtype=torch.bfloat16 if fixed else None)
+    return lambda: matrix @ matrix
+
+
+def unfused_pointwise(fixed: bool) -> Step:
+    x = torch.randn(64 * MIB, device="cuda")
+    if fixed:
+        return lambda: functional.gelu(x, approximate="tanh")
+    return lambda: 0.5 * x * (1 + torch.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)))
+
+
+def pageable_copy(fixed: bool) -> Step:
+    batch = torch.ones(16 * MIB, pin_memory=fixed)
+    return lambda: batch.to("cuda", non_blocking=fixed)
+
+
+def misaligned_shape(fixed: bool) -> Step:
+    head = nn.Linear(768, 50304 if fixed else 50257, device="cuda", dtype=torch.bfloat16)
+    rows = torch.randn(4096, 768, device="cuda", dtype=torch.bfloat16)
+    return torch.no_grad()(lambda: head(rows))
+
+
+def allocator_churn(fixed: bool) -> Step:
+    def step() -> None:
+        sum(part.sum() for part in [torch.ones(64 * MIB, device="cuda") for _ in range(4)])
+        if not fixed:
+            torch.cuda.empty_cache()
+
+    return step
+
+
+@dataclass(frozen=True)
+class Plant:
+    build: Callable[[bool], Step]
+    steps: int = 6
+    capacity_bytes: int = 0  # to be judged against, instead of this machine's memory
+
+    def record(self, fixed: bool) -> Profile:
+        step = self.build(fixed)
+        if torch.cuda.is_initialized():
+            step()  # so that loading kernels takes no room in the saved profile
+            torch.cuda.synchronize()
+        with Profiler() as profiler:
+            for _ in range(self.steps):
+                step()
+                if torch.cuda.is_initialized():
+                    torch.cuda.synchronize()
+                profiler.step()
+        snapshot = profiler.profile._snapshot
+        if self.capacity_bytes:
+            run = msgspec.structs.replace(snapshot.run, cpu_memory_bytes=self.capacity_bytes)
+            snapshot = replace(snapshot, run=run)
+        return Profile(snapshot)
+
+
+CPU_PLANTS = {
+    "data-loading": Plant(data_loading),
+    "activation-peak": Plant(activation_peak, 3, 24 * MIB),
+    "recompile": Plant(recompile),
+    "memory-growth": Plant(memory_growth, 10),
+    "unfused-optimizer": Plant(unfused_optimizer),
+    "slow-attention": Plant(slow_attention, 4),
+    "unused-autograd": Plant(unused_autograd, 4),
+}
+GPU_PLANTS = {
+    "host-sync": Plant(host_sync, 4),
+    "launch-bound": Plant(launch_bound, 4),
+    "no-tensor-cores": Plant(no_tensor_cores),
+    "unfused-pointwise": Plant(unfused_pointwise),
+    "pageable-copy": Plant(pageable_copy),
+    "misaligned-shape": Plant(misaligned_shape),
+    "allocator-churn": Plant(allocator_churn),
+}

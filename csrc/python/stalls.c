@@ -1,0 +1,124 @@
+/* Garbage collections and waits for data as they happen, and what a saved timeline says about
+ * stalls. */
+#include "python/extension.h"
+
+#include "core/callers.h"
+#include "core/idle.h"
+
+/* For gc.callbacks. Collections never overlap. */
+static PyObject *on_collection(PyObject *Py_UNUSED(module), PyObject *const *args,
+                               Py_ssize_t count) {
+    static int64_t start;
+    if (count > 0 && PyUnicode_Check(args[0]) &&
+        PyUnicode_CompareWithASCIIString(args[0], "start") == 0) {
+        start = tp_now();
+        Py_RETURN_NONE;
+    }
+    tp_thread *thread = tp_live_thread();
+    if (thread && start) {
+        int64_t end = tp_now();
+        /* While compiling, its time is the compiler's. */
+        if (!(thread->top->context.moods & TP_MOOD_MUTED)) {
+            tp_engine_add_pause(thread->engine, TP_PAUSE_COLLECTING, start, end);
+        }
+        tp_add_stall(thread, start, end, tp_intern(&thread->engine->names, TP_COLLECTION_NAME));
+    }
+    tp_live_done();
+    start = 0;
+    Py_RETURN_NONE;
+}
+
+/* `pair` has a method, and what gives the name of its range from `self`. */
+static PyObject *call_in_range(PyObject *pair, PyObject *const *args, Py_ssize_t count,
+                               PyObject *keyword_names) {
+    tp_entry entry = {.scope = TP_SCOPE_RANGE, .sequence = -1};
+    entry.token = (uintptr_t)&entry;
+    bool entered = false;
+    if (tp_live_engine() && count > 0) {
+        PyObject *text = PyObject_CallOneArg(PyTuple_GET_ITEM(pair, 1), args[0]);
+        tp_engine *engine = text && PyUnicode_Check(text) ? tp_live_engine() : NULL;
+        const tp_name *name = engine ? tp_intern_object(engine, text) : NULL;
+        Py_XDECREF(text);
+        if (PyErr_Occurred()) {
+            return NULL; /* an interrupt: the namer catches the rest */
+        }
+        entered = name && tp_live_enter(name, &entry);
+    }
+    PyObject *result =
+        PyObject_Vectorcall(PyTuple_GET_ITEM(pair, 0), args, (size_t)count, keyword_names);
+    if (entered) {
+        tp_live_leave(entry.token, !result);
+    }
+    return result;
+}
+
+static PyObject *as_range(PyObject *Py_UNUSED(module), PyObject *args) {
+    static PyMethodDef method = {"in_range", TP_FASTCALL(call_in_range),
+                                 METH_FASTCALL | METH_KEYWORDS, NULL};
+    if (PyTuple_GET_SIZE(args) != 2) {
+        return PyErr_Format(PyExc_TypeError, "as_range() takes a method and its namer");
+    }
+    PyObject *function = PyCFunction_New(&method, args);
+    PyObject *bindable = function ? PyInstanceMethod_New(function) : NULL;
+    Py_XDECREF(function);
+    return bindable;
+}
+
+static PyObject *stall_named(PyObject *Py_UNUSED(module), PyObject *name) {
+    const char *text = PyUnicode_AsUTF8(name);
+    return text ? PyLong_FromLong(tp_stall_named(text)) : NULL;
+}
+
+static PyObject *find_gaps(PyObject *Py_UNUSED(module), PyObject *args) {
+    Py_buffer events;
+    const char *stalls = NULL;
+    Py_ssize_t stall_count = 0;
+    int device = 0;
+    long long start = 0;
+    long long end = 0;
+    size_t count = 0;
+    if (!PyArg_ParseTuple(args, "y*y#iLL", &events, &stalls, &stall_count, &device, &start, &end) ||
+        !tp_count_items(&events, sizeof(tp_event), &count)) {
+        return NULL;
+    }
+    count = (size_t)tp_min((int64_t)count, stall_count);
+    tp_gaps found = {0};
+    bool ok = false;
+    Py_BEGIN_ALLOW_THREADS;
+    ok = tp_find_gaps(events.buf, (const uint8_t *)stalls, count, device,
+                      (tp_interval){tp_max(0, start), end}, &found);
+    Py_END_ALLOW_THREADS;
+    PyBuffer_Release(&events);
+    PyObject *bytes = ok ? PyBytes_FromStringAndSize((const char *)found.gaps,
+                                                     (Py_ssize_t)(found.count * sizeof(tp_gap)))
+                         : PyErr_NoMemory();
+    free(found.gaps);
+    return bytes;
+}
+
+static PyObject *find_callers(PyObject *Py_UNUSED(module), PyObject *args) {
+    Py_buffer events;
+    size_t count = 0;
+    if (!PyArg_ParseTuple(args, "y*", &events) ||
+        !tp_count_items(&events, sizeof(tp_event), &count)) {
+        return NULL;
+    }
+    PyObject *bytes = PyBytes_FromStringAndSize(NULL, (Py_ssize_t)(count * sizeof(int64_t)));
+    if (bytes && !tp_find_callers(events.buf, count, (void *)PyBytes_AS_STRING(bytes))) {
+        Py_SETREF(bytes, PyErr_NoMemory());
+    }
+    PyBuffer_Release(&events);
+    return bytes;
+}
+
+int tp_add_stalls(PyObject *module) {
+    static PyMethodDef functions[] = {
+        {"on_collection", TP_FASTCALL(on_collection), METH_FASTCALL, NULL},
+        {"as_range", as_range, METH_VARARGS, NULL},
+        {"stall_named", stall_named, METH_O, NULL},
+        {"find_gaps", find_gaps, METH_VARARGS, NULL},
+        {"find_callers", find_callers, METH_VARARGS, NULL},
+        {0},
+    };
+    return PyModule_AddFunctions(module, functions);
+}

@@ -1,0 +1,171 @@
+"""A profile as the checks see it: per step, with each node's module and operator at hand."""
+
+import re
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+
+from torchprof import _core
+from torchprof.analysis import roofline
+from torchprof.analysis.findings.finding import SMALLEST_SHARE, NotCheckedError
+from torchprof.analysis.idle import Idle, idle
+from torchprof.analysis.stretches import nearest
+from torchprof.data.snapshot import Snapshot
+from torchprof.data.table import CPU, PHASES, Integers, Kind
+
+Mask = NDArray[np.bool_]
+Amounts = NDArray[np.float64]
+
+HOST_BOUND_PCT = 50
+_LACKS = {
+    "ops": "no operators",
+    "shapes": "no shapes",
+    "flops": "no FLOPs",
+    "memory": "no memory events",
+    "gpu": "GPU work was not recorded",
+}
+
+
+def folded(module: str) -> str:
+    return re.sub(r"\.\d+(?=\.|$)", ".*", module)
+
+
+def dimensions(shapes: str) -> list[list[int]]:
+    """Of each input; empty for one that is no tensor."""
+    inputs = re.findall(r"\[([\d, ]*)\]", shapes)
+    return [[int(size) for size in re.findall(r"\d{1,18}", sizes)] for sizes in inputs]
+
+
+class Case:
+    """Masks and amounts have an item for each node. Ranks that were merged count as their mean."""
+
+    def __init__(self, snapshot: Snapshot) -> None:
+        self.snapshot, self.run = snapshot, snapshot.run
+        self.table, self.strings = snapshot.total.table, snapshot.strings
+        self.steps = max(snapshot.total.steps, 1)
+        self.each_step = "a step" if snapshot.total.steps else "in all"
+        self.on_gpu = bool(self.table["gpu_ns"].any())
+        self.card = roofline.peaks(snapshot)
+        walls = snapshot.steps["end"] - snapshot.steps["start"]
+        self.step_us = float(walls.mean() if len(walls) else snapshot.total.wall_ns) / 1e3
+        self.memory = snapshot.total.memory.get(snapshot.main_device)
+        self.peak_bytes = self.memory.peak_bytes if self.memory else 0
+
+    def require(self, *details: str) -> None:
+        for name in details:
+            if not getattr(self.run.detail, name):
+                raise NotCheckedError(_LACKS[name])
+
+    @cached_property
+    def idle(self) -> Idle | None:
+        return idle(self.snapshot)
+
+    def require_idle(self) -> Idle:
+        self.require("gpu")
+        if self.idle is None:
+            merged = self.snapshot.processes > 1
+            raise NotCheckedError("load one rank's file for these" if merged else "no timeline")
+        return self.idle
+
+    @cached_property
+    def idle_us(self) -> float:
+        if self.idle:
+            return self.idle.total_us
+        busy_us = self.per_step(self.table["busy_ns"].sum()) / 1e3
+        gpus = max(len(self.run.gpus) / self.snapshot.processes, 1)
+        return max(0.0, self.step_us - busy_us / gpus)
+
+    def kernel_advice(self, fix: str) -> str:
+        if self.on_gpu and 100 * (1 - self.idle_us / self.step_us) < HOST_BOUND_PCT:
+            return f"{fix} The GPU mostly waits for the host, so faster kernels will not help yet."
+        return fix
+
+    @property
+    def capacity_bytes(self) -> int:
+        """0 if it is unknown."""
+        device = self.snapshot.main_device
+        sizes = [gpu.total_bytes for gpu in self.run.gpus if gpu.index == device - 1]
+        return self.run.cpu_memory_bytes if device == CPU else min(sizes, default=0)
+
+    def per_step(self, amount: float) -> float:
+        return float(amount) / (self.steps * self.snapshot.processes)
+
+    def matters(self, saves_us: float = 0, saves_bytes: float = 0) -> bool:
+        return saves_us > SMALLEST_SHARE * self.step_us or (
+            saves_bytes > SMALLEST_SHARE * self.peak_bytes
+        )
+
+    def text(self, column: str, node: int) -> str:
+        return self.strings[int(self.table[column][node])]
+
+    def named(self, pattern: str, *kinds: Kind) -> Mask:
+        of_kind = np.isin(self.table["kind"], kinds)
+        names = np.unique(self.table["name"][of_kind]).tolist()
+        matching = [name for name in names if re.search(pattern, self.strings[name])]
+        return of_kind & np.isin(self.table["name"], matching)
+
+    def in_phase(self, *phases: str) -> Mask:
+        return np.isin(self.table["phase"], [PHASES.index(phase) for phase in phases])
+
+    def owners(self, chosen: Mask) -> Integers:
+        """For each node, the nearest chosen one at or above it, or -1."""
+        return nearest(self.table["parent"], chosen)
+
+    def below(self, chosen: Mask) -> Mask:
+        """The chosen nodes, and all inside them."""
+        return self.owners(chosen) >= 0
+
+    def children(self, chosen: Mask) -> Mask:
+        mask: Mask = np.append(chosen, False)[self.table["parent"]]
+        return mask
+
+    def totals(self, chosen: Mask, amounts: Amounts | Integers) -> Amounts:
+        """For each chosen node, its amount with those inside it, short of other chosen ones."""
+        return np.bincount(self.owners(chosen) + 1, amounts, len(chosen) + 1)[1:].astype(float)
+
+    @cached_property
+    def time_ns(self) -> Integers:
+        """The GPU's if there was work on it, else the CPU's."""
+        return self.table["gpu_ns" if self.on_gpu else "cpu_ns"]
+
+    @cached_property
+    def flops(self) -> Amounts:
+        return self._whole("flops")
+
+    @cached_property
+    def bytes_moved(self) -> Amounts:
+        return self._whole("moved")
+
+    def _whole(self, name: str) -> Amounts:
+        high, low = (self.table[f"{name}_{half}"].astype(float) for half in ("high", "low"))
+        return np.ldexp(high, _core.LOW_BITS) + low
+
+    def held(self, *kinds: str) -> Integers:
+        """The bytes of these kinds at the peak; of any kind if none is given."""
+        chosen = self.named(f"^({'|'.join(kinds) or '.*'})$", Kind.MEMORY)
+        if self.snapshot.processes == 1:
+            chosen &= self.table["tag"] == self.snapshot.main_device
+        return np.where(chosen, self.table["bytes_at_peak"], 0) // self.snapshot.processes
+
+    @cached_property
+    def modules(self) -> Integers:
+        """For each node, the name of its module, or 0."""
+        return np.append(self.table["name"], 0)[self.owners(self.table["kind"] == Kind.MODULE)]
+
+    def where(self, amounts: Amounts | Integers) -> str | None:
+        """The module that has most of the amounts, as one with its repeats, and its line."""
+        sums = np.bincount(self.modules, amounts)
+        alike: dict[str, list[int]] = {}
+        for name in np.flatnonzero(sums > 0).tolist():
+            alike.setdefault(folded(self.strings[name]), []).append(name)
+        if not alike:
+            return None
+        module, names = max(alike.items(), key=lambda item: sums[item[1]].sum())
+        lines = np.append(self.table["line"], 0)[self.owners(self.table["line"] > 0)]
+        line = int(np.bincount(lines, amounts * np.isin(self.modules, names)).argmax())
+        return place(self.strings[line], module if len(names) > 1 else self.strings[names[0]])
+
+
+def place(line: str, module: str) -> str | None:
+    return " in ".join(part for part in (line, module) if part) or None

@@ -1,0 +1,145 @@
+"""Checks on how the host keeps the GPU fed."""
+
+from collections import Counter
+
+import numpy as np
+
+from torchprof.analysis.findings.case import HOST_BOUND_PCT, Case, folded, place
+from torchprof.analysis.findings.finding import Finding
+from torchprof.analysis.idle import CAUSES, Idle
+from torchprof.analysis.overhead import host_cost_us
+from torchprof.data.table import Kind
+from torchprof.data.units import count, duration, percent, size
+
+SHORT_KERNEL_US = 10
+LARGE_COPY_BYTES = 1 << 20
+_READS = ("aten::item", "aten::is_nonzero", "aten::_local_scalar_dense", "aten::equal")
+_COPIES = ("aten::to", "aten::_to_copy", "aten::copy_")
+
+
+def _stalls(idle: Idle, *kinds: str) -> int:
+    return sum(int(stretch.stalls(*kinds).sum()) for stretch, _ in idle.stretches)
+
+
+def _recurs(idle: Idle, times: int) -> bool:
+    return times >= max(2, idle.steps / 2)
+
+
+def _culprit(idle: Idle, cause: str) -> tuple[str | None, str]:
+    """The place that most of a cause's idle time comes from, and the operator there."""
+    times: Counter[tuple[str, str, str]] = Counter()
+    for stretch, gaps in idle.stretches:
+        events, strings = stretch.events, stretch.strings
+        own = gaps[(gaps["cause"] == CAUSES.index(cause)) & (gaps["event"] >= 0)]
+        blamed = own["event"]
+        lines = np.where(events["kind"] == Kind.MARKER, events["link"], 0)[blamed]
+        ops = np.append(events["name"], 0)[stretch.ops[blamed]]
+        keys = np.column_stack([lines, stretch.modules[blamed], ops])
+        sites, inverse = np.unique(keys, axis=0, return_inverse=True)
+        sums = np.bincount(inverse.ravel(), own["end"] - own["start"], len(sites))
+        for (line, module, op), time in zip(sites.tolist(), sums.tolist(), strict=True):
+            times[strings[line], folded(strings[module]), strings[op]] += time
+    line, module, op = max(times, key=times.__getitem__, default=("", "", ""))
+    return place(line, module), op
+
+
+def host_sync(case: Case) -> Finding | None:
+    idle = case.require_idle()
+    saves_us, waits = idle.by_cause_us.get("synchronisation", 0), _stalls(idle, "wait")
+    if not case.matters(saves_us) or not _recurs(idle, waits):
+        return None
+    where, op = _culprit(idle, "synchronisation")
+    fix = "Keep shapes independent of the data: use torch.where, not masks or nonzero."
+    if not op:
+        fix = "Synchronise only where the result is needed."
+    elif op in _READS:
+        fix = "Keep values on the device, and read them every few steps."
+    elif op in _COPIES:
+        fix = "Copy with non_blocking=True and pinned memory, or keep the tensor on the device."
+    return Finding(
+        id="host-sync",
+        where=where,
+        message=f"The host waits for the GPU {count(round(waits / idle.steps, 1))} times "
+        f"{case.each_step}, most dearly in {op or 'an explicit synchronize'}, and the GPU "
+        "then runs dry.",
+        fix=fix,
+        saves_us=saves_us,
+    )
+
+
+def launch_bound(case: Case) -> Finding | None:
+    idle = case.require_idle()
+    kernels = np.concatenate(
+        [s.events[s.inside & (s.events["kind"] == Kind.KERNEL)] for s, _ in idle.stretches]
+    )
+    gaps = np.concatenate([own for _, own in idle.stretches])
+    gaps = gaps[gaps["cause"] == CAUSES.index("launch overhead")]
+    starved_us = float((gaps["end"] - gaps["start"])[gaps["queued"] == 0].sum()) / (
+        1e3 * idle.steps
+    )
+    if not len(kernels) or idle.busy_pct >= HOST_BOUND_PCT or starved_us < idle.total_us / 3:
+        return None
+    median_us = float(np.median(kernels["end"] - kernels["start"])) / 1e3
+    own_us = (host_cost_us(case.snapshot) or 0) / case.steps
+    saves_us = idle.by_cause_us["launch overhead"] - own_us
+    if median_us >= SHORT_KERNEL_US or not case.matters(min(saves_us, starved_us - own_us)):
+        return None
+    return Finding(
+        id="launch-bound",
+        where=case.where(np.where(case.table["kind"] == Kind.KERNEL, case.table["calls"], 0)),
+        message=f"The host cannot keep up with {count(round(len(kernels) / idle.steps))} kernels "
+        f"{case.each_step} of typically {duration(median_us)}: the GPU is "
+        f"{percent(idle.busy_pct)} busy.",
+        fix='Try a larger batch, CUDA graphs, or torch.compile(mode="reduce-overhead").',
+        saves_us=saves_us,
+    )
+
+
+def pageable_copy(case: Case) -> Finding | None:
+    table = case.table
+    copies = case.named("Pageable", Kind.COPY)
+    copies &= case.bytes_moved >= LARGE_COPY_BYTES * table["calls"]
+    calls = int(table["calls"][copies].sum())
+    saves_us = case.per_step(table["busy_ns"][copies].sum()) / 1e3  # what no other work covered
+    if calls < max(2, case.steps / 2) or not case.matters(saves_us):
+        return None
+    uploads = "HtoD" in case.text("name", int(np.where(copies, table["gpu_ns"], 0).argmax()))
+    return Finding(
+        id="pageable-copy",
+        where=case.where(np.where(copies, table["gpu_ns"], 0)),
+        message=f"{size(case.per_step(case.bytes_moved[copies].sum()))} {case.each_step} go "
+        f"{'from' if uploads else 'to'} pageable host memory.",
+        fix="Try pin_memory=True with non_blocking=True, or make the tensors on the device."
+        if uploads
+        else "Copy into a pinned tensor with non_blocking=True.",
+        saves_us=saves_us,
+    )
+
+
+def allocator_churn(case: Case) -> Finding | None:
+    idle = case.require_idle()
+    saves_us = idle.by_cause_us.get("allocation", 0)
+    mallocs, frees = _stalls(idle, "malloc"), _stalls(idle, "free")
+    if not frees or not _recurs(idle, mallocs + frees) or not case.matters(saves_us):
+        return None
+    # Inside an operator, the allocator frees its cache only to try again.
+    retries = sum(int((s.stalls("free") & (s.ops >= 0)).sum()) for s, _ in idle.stretches)
+    expandable = any((s.inside & s.named("cuMemMap")).any() for s, _ in idle.stretches)
+    where, fix = _culprit(idle, "allocation")[0], "Leave torch.cuda.empty_cache() out of the loop."
+    if 2 * retries > frees:
+        fix = "Memory is nearly full: use less"
+        fix += "." if expandable else ", or set PYTORCH_ALLOC_CONF=expandable_segments:True."
+    else:
+        stretch = next(s for s, _ in idle.stretches if s.stalls("free").any())
+        calls = stretch.events[stretch.stalls("free") & (stretch.events["kind"] == Kind.MARKER)]
+        where = stretch.strings[int(np.bincount(calls["link"], minlength=1).argmax())] or where
+    spare = case.memory.reserved_bytes - case.peak_bytes if case.memory else 0
+    return Finding(
+        id="allocator-churn",
+        where=where,
+        message=f"The allocator asks CUDA for memory {count(round(mallocs / idle.steps, 1))} times "
+        f"{case.each_step}, and gives some back {count(round(frees / idle.steps, 1))} times.",
+        fix=fix,
+        saves_us=saves_us,
+        saves_bytes=spare if case.matters(saves_bytes=spare) else None,
+    )

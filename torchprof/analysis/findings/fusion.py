@@ -1,0 +1,166 @@
+"""Checks on large tensors that are written out only to be read again."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator
+
+import numpy as np
+
+from torchprof.analysis.findings.case import Case, Mask, dimensions
+from torchprof.analysis.findings.finding import Finding
+from torchprof.analysis.kernels import op_type
+from torchprof.analysis.stretches import Stretch
+from torchprof.data.table import PHASES, Kind
+from torchprof.data.timeline import is_gpu_work
+from torchprof.data.units import duration, size
+
+LARGE_SCORES = 1 << 18  # elements
+LARGE_ELEMENTS = 1 << 20
+SHORTEST_CHAIN = 3
+_CASTS = ("aten::to", "aten::type_as")
+
+
+def _passes_over(inputs: list[list[int]], scores: list[int]) -> bool:
+    """Whether an operator reads the scores, or is the product that makes them or their gradient."""
+    elements = math.prod(scores)
+    if any(sorted(i[-2:]) == sorted(scores[-2:]) and math.prod(i) == elements for i in inputs):
+        return True
+    matrices = [sizes for sizes in inputs if len(sizes) == 3]
+    return len(matrices) >= 2 and [*matrices[-2][:2], matrices[-1][2]] == [
+        math.prod(scores[:-2]),
+        *scores[-2:],
+    ]
+
+
+def _attention(case: Case) -> tuple[Mask, list[int]]:
+    """The operators that pass over a full matrix of scores, and the largest such matrix."""
+    table, forward = case.table, ~case.in_phase("backward")
+    products = case.named(r"^aten::(badd)?bmm$", Kind.OP) & forward
+    chosen, largest = np.zeros(len(table), bool), [0]
+    softmaxes = case.named("^aten::_softmax$", Kind.OP) & forward
+    for module, shapes in {*zip(case.modules[softmaxes], table["shapes"][softmaxes], strict=True)}:
+        scores = next(iter(dimensions(case.strings[shapes])), [])
+        if len(scores) < 3 or math.prod(scores) < LARGE_SCORES:
+            continue
+        ops = (case.modules == module) & (table["kind"] == Kind.OP)
+        inputs = {n: dimensions(case.strings[n]) for n in np.unique(table["shapes"][ops]).tolist()}
+        passing = [number for number, own in inputs.items() if _passes_over(own, scores)]
+        ops &= np.isin(table["shapes"], passing)
+        # One product makes the scores from narrower queries, and another one uses them.
+        widths = {
+            sizes[-1]
+            for number in table["shapes"][ops & products].tolist()
+            for sizes in [s for s in inputs[number] if len(s) == 3][-2:-1]
+        }
+        if scores[-1] in widths and min(widths) < scores[-1]:
+            chosen |= ops
+            largest = max(largest, scores, key=math.prod)
+    return chosen, largest
+
+
+def _fallback_advice(case: Case, node: int) -> str:
+    inside = case.below(np.arange(len(case.table)) == node)
+    inputs: list[list[int]] = [*dimensions(case.text("shapes", node)), [], [], []]
+    query, key, value = inputs[:3]
+    if len(query) != 4:
+        return "Give it queries, keys and values of four dimensions."
+    if not case.on_gpu and (inside & case.named("dropout", Kind.OP)).any():
+        return "On the CPU, dropout_p above 0 forces that: set it to 0."
+    if case.on_gpu and case.text("dtype", node) == "Double":
+        return "float64 forces that: use a narrower type."
+    if query[-1:] != value[-1:] or query[:2] != key[:2]:
+        return "Queries, keys and values of different sizes can force that: make them alike."
+    return "Call it under torch.nn.attention.sdpa_kernel with a fused backend, which warns why not."
+
+
+def slow_attention(case: Case) -> Finding | None:
+    case.require("ops", "shapes")
+    chosen, scores = _attention(case)
+    inside = case.below(chosen)
+    times = np.where(inside, case.time_ns, 0)
+    saves_us, saves_bytes = case.per_step(times.sum()) / 1e3, int(case.held()[inside].sum())
+    if not chosen.any() or not case.matters(saves_us, saves_bytes):
+        return None
+    fallbacks = case.named("^aten::_scaled_dot_product_attention_math$", Kind.OP)
+    in_fallbacks = case.totals(fallbacks, times)
+    subject, fix = "Attention by hand", "Try torch.nn.functional.scaled_dot_product_attention."
+    if 2 * in_fallbacks.sum() > times[~case.in_phase("backward")].sum():
+        subject = "scaled_dot_product_attention falls back to plain math, and"
+        fix = _fallback_advice(case, int(in_fallbacks.argmax()))
+    return Finding(
+        id="slow-attention",
+        where=case.where(times),
+        message=f"{subject} spends {duration(saves_us)} {case.each_step} on scores of "
+        f"{' x '.join(f'{length:,}' for length in scores)}"
+        + (f", which hold {size(saves_bytes)} at the peak." if saves_bytes else "."),
+        fix=case.kernel_advice(fix),
+        saves_us=saves_us,
+        saves_bytes=saves_bytes or None,
+    )
+
+
+def _chains(stretch: Stretch) -> Iterator[tuple[int, list[int], int]]:
+    """Forward's runs of large elementwise kernels: the module, the operators, and their time.
+    A cast neither counts nor ends a run."""
+    events, strings = stretch.events, stretch.strings
+    launched = is_gpu_work(events) & (stretch.callers >= 0)
+    work = np.flatnonzero(launched & stretch.inside[stretch.callers])
+    work = work[np.lexsort((events["start"][work], events["track"][work]))]
+    ops = np.append(events[["name", "value"]], np.zeros(1, events[["name", "value"]].dtype))
+    kinds, inverse = np.unique(ops[stretch.ops[work]], return_inverse=True)
+    large = [
+        max(map(math.prod, dimensions(strings[shapes])), default=0) >= LARGE_ELEMENTS
+        for _, shapes in kinds.tolist()
+    ]
+    counts = np.array([op_type(strings[n], "") == "elementwise" for n in kinds["name"]], bool)
+    casts = np.array([strings[name] in _CASTS for name in kinds["name"]], bool)
+    forward = np.isin(events["phase"][work], [PHASES.index("forward"), PHASES.index("other")])
+    fits = ((counts | casts) & np.array(large, bool))[inverse] & forward
+    modules = stretch.modules[work]
+    breaks = ~fits | (modules != np.roll(modules, 1))
+    chains = np.where(fits, np.cumsum(breaks) + 1, 0)
+    counted = fits & counts[inverse]
+    for chain in np.flatnonzero(np.bincount(chains, counted) >= SHORTEST_CHAIN).tolist():
+        members = work[chains == chain]
+        names = events["name"][stretch.ops[work[(chains == chain) & counted]]]
+        time = int((events["end"][members] - events["start"][members]).sum())
+        yield int(stretch.modules[members[0]]), names.tolist(), time
+
+
+def unfused_pointwise(case: Case) -> Finding | None:
+    case.require("ops", "shapes")
+    idle, table = case.require_idle(), case.table
+    times: Counter[int] = Counter()
+    calls: Counter[int] = Counter()
+    longest: dict[int, list[int]] = {}
+    for stretch, _ in idle.stretches:
+        for module, names, time in _chains(stretch):
+            times[module] += time
+            calls[module] += 1
+            longest[module] = max(longest.get(module, []), names, key=len)
+    pointwise = np.where(case.named("elementwise_kernel", Kind.KERNEL), case.time_ns, 0)
+    backward = case.in_phase("backward", "recompute")
+    large = case.bytes_moved >= LARGE_ELEMENTS * np.maximum(table["calls"], 1)
+    savings = np.zeros(len(table))
+    for module, time in times.items():
+        own = (case.modules == module) & ~case.in_phase("optimizer")
+        members = own & ~backward & np.isin(table["name"], longest[module])
+        moved = (case.bytes_moved / np.maximum(table["calls"], 1))[members & large]
+        one_pass_ns = moved.min() / case.card.bandwidth if case.card and len(moved) else 0
+        # Fusing forward fuses its backward too.
+        with_backward = pointwise[own].sum() / max(pointwise[own & ~backward].sum(), 1)
+        saving = (time * max(with_backward, 1) - calls[module] * one_pass_ns) / idle.steps
+        savings[members] = max(saving, 0) / max(members.sum(), 1)
+    saves_us = float(savings.sum()) / 1e3
+    if not case.matters(saves_us):
+        return None
+    names = longest[int(np.bincount(case.modules, savings).argmax())]
+    listed = ", ".join(dict.fromkeys(case.strings[n].removeprefix("aten::") for n in names))
+    return Finding(
+        id="unfused-pointwise",
+        where=case.where(savings),
+        message=f"{len(names)} elementwise kernels in a row ({listed}) each pass over a large "
+        "tensor.",
+        fix=case.kernel_advice("Compile that code, or use torch's own function for it."),
+        saves_us=saves_us,
+    )

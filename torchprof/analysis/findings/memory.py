@@ -1,0 +1,132 @@
+"""Checks on what holds the memory."""
+
+import re
+from collections import Counter
+
+import numpy as np
+
+from torchprof.analysis.findings.case import Case, folded
+from torchprof.analysis.findings.finding import Finding, NotCheckedError
+from torchprof.data.table import CPU, Integers, Kind
+from torchprof.data.units import duration, percent, size
+
+NEARLY_FULL = 0.75
+FEWEST_GROWING_STEPS = 5
+HOARDED_STEPS = 3
+
+
+def _blocks(case: Case, saved: Integers) -> tuple[str, Counter[str]]:
+    """The repeated blocks that save the most, and what each of them saves."""
+    families: dict[str, Counter[str]] = {}
+    sums = np.bincount(case.modules, saved)
+    for name in np.flatnonzero(sums).tolist():
+        module = case.strings[name]
+        numbered = re.match(r".*?\.\d+(?=\.|$)", module)
+        block = numbered[0] if numbered else module
+        families.setdefault(folded(block), Counter())[block] += int(sums[name])
+    return max(families.items(), key=lambda family: family[1].total())
+
+
+def activation_peak(case: Case) -> Finding | None:
+    case.require("memory")
+    saved = case.held("activations")
+    total = int(saved.sum())
+    if 2 * total <= case.peak_bytes or not (
+        case.in_phase("backward").any() or case.snapshot.shortage
+    ):
+        return None
+    if not case.capacity_bytes and not case.snapshot.shortage:
+        raise NotCheckedError("the size of the memory is unknown")
+    if case.peak_bytes < NEARLY_FULL * case.capacity_bytes and not case.snapshot.shortage:
+        return None
+    family, blocks = _blocks(case, saved)
+    repeated = len(blocks) > 1
+    # One block is alive while it is recomputed, and the end of backward has a peak of its own.
+    lasting = int(case.held("parameters", "optimizer state", "before start").sum())
+    gradients = case.per_step(
+        case.table["bytes_allocated"][case.named("^gradients$", Kind.MEMORY)].sum()
+    )
+    next_peak = lasting + int(min(gradients, case.held("parameters").sum()))
+    saves_bytes = min(total - repeated * max(blocks.values()), case.peak_bytes - next_peak)
+    if not case.matters(saves_bytes=saves_bytes):
+        return None
+    fix = "Compute it in chunks under torch.utils.checkpoint, or use a smaller batch."
+    if repeated:
+        roots = [index for index, text in enumerate(case.strings) if text in blocks]
+        inside = case.below((case.table["kind"] == Kind.MODULE) & np.isin(case.modules, roots))
+        cost_us = case.per_step(case.time_ns[inside & case.in_phase("forward")].sum()) / 1e3
+        fix = f"Checkpoint {family}, which costs about {duration(cost_us)} {case.each_step}."
+    full = "ran out" if case.snapshot.shortage else ""
+    full = full or f"is {percent(100 * case.peak_bytes / case.capacity_bytes)} full"
+    return Finding(
+        id="activation-peak",
+        where=family if repeated else case.where(saved),
+        message=f"Memory {full}, and {size(total)} of the peak of {size(case.peak_bytes)} is "
+        "saved for backward.",
+        fix=fix,
+        saves_bytes=saves_bytes,
+    )
+
+
+def _growth_per_step(case: Case) -> float:
+    """0 unless each fifth of the steps stays above the lowest level of the fifth before it."""
+    steps = case.snapshot.steps
+    live = steps["cpu_bytes" if case.snapshot.main_device == CPU else "gpu_bytes"].astype(float)
+    fifths = np.array_split(np.arange(len(live)), FEWEST_GROWING_STEPS)
+    lows = [int(fifth[live[fifth].argmin()]) for fifth in fifths]
+    if not (np.diff(live[lows]) > 0).all():
+        return 0.0
+    apart = int(steps["index"][lows[-1]]) - int(steps["index"][lows[0]])
+    return float(live[lows[-1]] - live[lows[0]]) / max(apart, 1)
+
+
+def memory_growth(case: Case) -> Finding | None:
+    case.require("memory")
+    snapshot = case.snapshot
+    if len(snapshot.steps) < FEWEST_GROWING_STEPS:
+        raise NotCheckedError(f"under {FEWEST_GROWING_STEPS} steps")
+    growth = _growth_per_step(case)
+    steps = snapshot.warmup_steps + snapshot.total.steps + snapshot.unrecorded_steps
+    saves_bytes = min(round(growth * steps), case.peak_bytes)
+    if not case.matters(saves_bytes=saves_bytes):
+        return None
+    held = case.held("activations", "outputs", "temporaries", "gradients")
+    made = case.table["bytes_allocated"] / (case.steps * snapshot.processes)
+    hoarded = np.where((made > 0) & (held >= HOARDED_STEPS * made), held, 0)
+    if not hoarded.any():
+        # What is made anew each step, only larger, is a cache, unless it outlives the run.
+        curve = snapshot.curves.get(snapshot.main_device)
+        live = snapshot.steps["cpu_bytes" if snapshot.main_device == CPU else "gpu_bytes"]
+        if curve is not None and len(curve) and curve["last"][-1] < live[-1] - saves_bytes / 2:
+            return None
+        hoarded = np.where(made > 0, np.maximum(held - made, 0), 0)
+    message = f"Live memory grows by {size(growth)} a step"
+    if case.capacity_bytes > case.peak_bytes:
+        left = (case.capacity_bytes - case.peak_bytes) / growth
+        message += f", and will be full in {left:,.0f} steps"
+    return Finding(
+        id="memory-growth",
+        where=case.where(hoarded),
+        message=f"{message}: tensors made here are kept." if hoarded.any() else f"{message}.",
+        fix="Keep numbers, such as loss.item(), not tensors: detach() frees only the graph.",
+        saves_bytes=saves_bytes,
+    )
+
+
+def unused_autograd(case: Case) -> Finding | None:
+    case.require("memory")
+    if case.in_phase("backward").any():
+        return None
+    saved = case.held("activations")
+    if not case.matters(saves_bytes=saved.sum()):
+        return None
+    if case.snapshot.total.steps < 2:
+        raise NotCheckedError("backward may come after this one step")
+    outermost = (case.table["kind"] == Kind.MODULE) & ~case.children(case.modules > 0)
+    return Finding(
+        id="unused-autograd",
+        where=case.where(case.totals(outermost, saved)) or case.where(saved),
+        message=f"Forward saves {size(saved.sum())} for a backward that never runs.",
+        fix="Run it under torch.inference_mode() or torch.no_grad().",
+        saves_bytes=int(saved.sum()),
+    )

@@ -1,0 +1,66 @@
+"""Why the GPU had nothing to do."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from torchprof import _core
+from torchprof.analysis.stretches import Stretch, stall_kinds, stretches
+from torchprof.data.snapshot import Snapshot
+from torchprof.data.table import integer_fields
+from torchprof.data.timeline import Events, is_gpu_work
+
+CAUSES = _core.IDLE_CAUSES
+# `cause` indexes CAUSES, and `event` the one to blame, or is -1. In a `queued` gap the next work
+# was launched already.
+GAP = integer_fields(("start", "end", "cause", "device", "event", "queued"))
+
+
+def gaps(events: Events, strings: Sequence[str], start: int, end: int) -> NDArray[np.void]:
+    """Of the busiest GPU. Events from before `start` should come too: their work may run on."""
+    work = events[is_gpu_work(events)]
+    if not len(work):
+        return np.empty(0, GAP)
+    device = int(np.bincount(work["device"], work["end"] - work["start"]).argmax())
+    stalls = stall_kinds(events, strings).tobytes()
+    found = _core.find_gaps(np.ascontiguousarray(events), stalls, device, start, end)
+    return np.frombuffer(found, GAP)
+
+
+@dataclass(frozen=True)
+class Idle:
+    """Times are per step, or in all for a profile without steps."""
+
+    by_cause_us: dict[str, float]  # the largest first, and none that is 0
+    step_us: float
+    whole_steps: int  # that it rests on; 0 if the timeline has only part of one
+    steps: float
+    stretches: list[tuple[Stretch, NDArray[np.void]]]  # each with its gaps
+
+    @property
+    def total_us(self) -> float:
+        return sum(self.by_cause_us.values())
+
+    @property
+    def busy_pct(self) -> float:
+        return 100 * (1 - self.total_us / self.step_us)
+
+
+def idle(snapshot: Snapshot) -> Idle | None:
+    """None without GPU work in the timeline, and if some went unseen."""
+    if not snapshot.run.detail.gpu or not snapshot.total.table["gpu_ns"].any():
+        return None
+    found = [(s, gaps(s.events, s.strings, s.start, s.end)) for s in stretches(snapshot)]
+    found = [(stretch, own) for stretch, own in found if is_gpu_work(stretch.events).any()]
+    if not found:
+        return None
+    covered_ns = sum(stretch.end - stretch.start for stretch, _ in found)
+    whole_steps = sum(stretch.steps for stretch, _ in found)
+    mean_step_ns = snapshot.total.wall_ns / max(snapshot.total.steps, 1)
+    steps = whole_steps or covered_ns / max(mean_step_ns, 1)
+    every = np.concatenate([own for _, own in found])
+    sums = np.bincount(every["cause"], every["end"] - every["start"], len(CAUSES)) / (1e3 * steps)
+    by_cause = {CAUSES[index]: float(sums[index]) for index in np.argsort(-sums) if sums[index]}
+    return Idle(by_cause, covered_ns / (1e3 * steps), whole_steps, steps, found)

@@ -1,0 +1,124 @@
+"""The newest part of the timeline that is whole, with its events' nesting."""
+
+from collections import deque
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+
+from torchprof import _core
+from torchprof.data.snapshot import Snapshot
+from torchprof.data.table import Integers, Kind
+from torchprof.data.timeline import BLOCK_EVENTS, EVENT, Events, Piece, is_gpu_work
+
+MAX_EVENTS = 1 << 19
+MAX_STRETCHES = 32
+
+
+def nearest(parents: Integers, wanted: NDArray[np.bool_]) -> Integers:
+    """For each node of a tree, itself or the closest node above it that is wanted; else -1."""
+    found = np.append(np.where(wanted, np.arange(len(parents)), parents), -1)
+    while ((further := found[found]) != found).any():
+        found = further
+    return found[:-1]
+
+
+def stall_kinds(events: Events, strings: Sequence[str]) -> NDArray[np.uint8]:
+    """For each event, an index into _core.STALLS."""
+    kinds = np.zeros(len(strings), np.uint8)
+    possible = np.isin(events["kind"], (Kind.MARKER, Kind.LAUNCH))
+    for name in np.unique(events["name"][possible]).tolist():
+        kinds[name] = _core.stall_named(strings[name])
+    return np.where(possible, kinds[events["name"]], np.uint8(0))
+
+
+@dataclass(frozen=True)
+class Stretch:
+    """From `start` to `end` no event is missing. It has earlier ones too, as their GPU work may
+    run on into it."""
+
+    events: Events
+    strings: Sequence[str]
+    start: int
+    end: int
+    steps: int  # 0 if it is less than a whole one
+
+    @cached_property
+    def callers(self) -> Integers:
+        return np.frombuffer(_core.find_callers(self.events), np.int64)
+
+    @cached_property
+    def inside(self) -> NDArray[np.bool_]:
+        return (self.events["start"] >= self.start) & (self.events["start"] < self.end)
+
+    @cached_property
+    def modules(self) -> Integers:
+        """For each event, the name of its module, or 0."""
+        events = self.events
+        wrappers = self.named("autograd::engine::evaluate_function: ")
+        owners = nearest(self.callers, (events["kind"] == Kind.MODULE) | wrappers)
+        names = np.where(wrappers, events["value"], events["name"])
+        return np.append(names, 0)[owners]
+
+    @cached_property
+    def ops(self) -> Integers:
+        """For each event, the index of the operator that the program itself called, or -1."""
+        dispatched = (self.events["kind"] == Kind.OP) & self.named("aten::")
+        outermost = dispatched & ~np.append(dispatched, False)[self.callers]
+        return nearest(self.callers, outermost)
+
+    @cached_property
+    def _stalls(self) -> NDArray[np.uint8]:
+        return stall_kinds(self.events, self.strings)
+
+    def stalls(self, *kinds: str) -> NDArray[np.bool_]:
+        return self.inside & np.isin(self._stalls, [_core.STALLS.index(kind) for kind in kinds])
+
+    def named(self, prefix: str) -> NDArray[np.bool_]:
+        ids = [index for index, text in enumerate(self.strings) if text.startswith(prefix)]
+        return np.isin(self.events["name"], ids)
+
+
+def _newest(blocks: Iterable[Events], room: int) -> tuple[Events, int]:
+    """Also the time until which some were left out."""
+    kept: deque[Events] = deque()
+    count = forgotten_until = 0
+    for block in blocks:
+        kept.append(block[block["kind"] != Kind.MEMORY])
+        count += len(kept[-1])
+        while count > room + BLOCK_EVENTS:
+            dropped = kept.popleft()
+            count -= len(dropped)
+            forgotten_until = max(forgotten_until, int(dropped["end"].max(initial=0)))
+    return np.concatenate([np.empty(0, EVENT), *kept]), forgotten_until
+
+
+def _stretch(snapshot: Snapshot, piece: Piece, room: int) -> Stretch | None:
+    events, forgotten_until = _newest(piece.blocks(piece.complete_from), room)
+    whole_from = max(piece.complete_from, forgotten_until)
+    steps = snapshot.steps[
+        (snapshot.steps["end"] > piece.start) & (snapshot.steps["end"] <= piece.end)
+    ]
+    if whole_from > min([piece.start, *steps["start"][:1].tolist()]):
+        # What was launched earlier is missing, and would look like idle time.
+        work = events["start"][is_gpu_work(events)]
+        whole_from = int(work.min()) if len(work) else whole_from
+    start, end = max(piece.start, whole_from), piece.end
+    whole = steps[steps["start"] >= start]
+    if len(whole):
+        start = int(whole["start"][0])
+    if len(steps):
+        end = int(steps["end"][-1])
+    return Stretch(events, snapshot.strings, start, end, len(whole)) if start < end else None
+
+
+def stretches(snapshot: Snapshot) -> list[Stretch]:
+    """One for each of the newest cycles of recording. Whole steps, if there are any."""
+    found, room = [], MAX_EVENTS
+    for piece in reversed(snapshot.timeline[-MAX_STRETCHES:]):
+        if room > 0 and (stretch := _stretch(snapshot, piece, room)):
+            found.append(stretch)
+            room -= len(stretch.events)
+    return [stretch for stretch in found if stretch.steps] or found
