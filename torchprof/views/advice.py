@@ -40,11 +40,11 @@ def findings(review: Review) -> Iterator[str]:
         return
     yield "Findings".ljust(text.width() - len("saves at most")) + "saves at most"
     for number, finding in enumerate(review.findings, 1):
-        saving = text.duration(finding.saves_us) if finding.saves_us else None
-        saving = saving or (finding.saves_bytes and text.size(finding.saves_bytes))
-        ceiling = (
-            f"{saving} {text.percent(100 * review.share(finding)):>4}" if saving else "unknown"
+        saving = (
+            text.duration(finding.saves_us) if finding.saves_us else text.size(finding.saves_bytes)
         )
+        share = review.share(finding)
+        ceiling = f"{saving} {text.percent(100 * share):>4}" if share else "unknown"
         label = f"{number} {finding.id}  {short_place(finding.where or '')}"
         yield text.fitted(label, text.width() - len(ceiling) - 2) + "  " + ceiling
         if number <= FULL_FINDINGS:

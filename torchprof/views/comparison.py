@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from torchprof.analysis.comparison import Change, Differences
 from torchprof.analysis.intervals import ENOUGH_RUNS
 from torchprof.views import text
-from torchprof.views.terminal import _plural, _width, _wrapped, short_kernel_name
+from torchprof.views.terminal import short_kernel_name
 
 LINES_PER_METRIC = 6
 _TITLES = {"module": "Module", "op": "Operator", "kernel": "Kernel"}
@@ -51,7 +51,7 @@ def _totals(totals: Sequence[Change]) -> str:
         for change in totals
     ]
     head = ["Per step", "old", "new", "change", "interval", *["limit"] * limited, "verdict"]
-    return text.columns(head, body, _width())
+    return text.columns(head, body, text.width())
 
 
 def _name(change: Change) -> str:
@@ -74,14 +74,14 @@ def _rows(changes: Sequence[Change], by: str, exact: bool) -> Iterator[str]:
     if body:
         title = f"{_TITLES[by]} ({'exact' if exact else 'self time'})"
         head = [title, "", "old", "new", "change", *["interval"] * (not exact)]
-        yield text.columns(head, body, _width())
+        yield text.columns(head, body, text.width())
 
 
 class Comparison(Differences):
     """What `compare` returns. docs/comparing.md describes its fields."""
 
     def __str__(self) -> str:
-        runs = f"{_plural(self.old_runs, 'old run')}, {_plural(self.new_runs, 'new run')}"
+        runs = f"{text.plural(self.old_runs, 'old run')}, {text.plural(self.new_runs, 'new run')}"
         sections = [f"torchprof  {self.verdict}  {runs}", _totals(self.totals)]
         for exact in (True, False):
             for by in _TITLES:
@@ -93,5 +93,5 @@ class Comparison(Differences):
                 "or more runs a side, the interval is measured instead of assumed."
             )
         if remarks:
-            sections.append("\n".join(_wrapped(remark, "  ") for remark in remarks))
+            sections.append("\n".join(text.wrapped(remark, "  ") for remark in remarks))
         return "\n\n".join(sections)

@@ -139,7 +139,8 @@ class Case:
 
     def _whole(self, name: str) -> Amounts:
         high, low = (self.table[f"{name}_{half}"].astype(float) for half in ("high", "low"))
-        return np.ldexp(high, _core.LOW_BITS) + low
+        whole: Amounts = np.ldexp(high, _core.LOW_BITS) + low
+        return whole
 
     def held(self, *kinds: str) -> Integers:
         """The bytes of these kinds at the peak; of any kind if none is given."""
