@@ -53,10 +53,9 @@ def unused_autograd(fixed: bool) -> Step:
     return torch.set_grad_enabled(not fixed)(lambda: model(batch).shape)
 
 
-def recompile(fixed: bool, **options: bool | None) -> Step:
+def recompile(fixed: bool) -> Step:
     torch._dynamo.reset()
-    options = {"dynamic": fixed} | options
-    double = torch.compile(lambda values: values * 2, backend="eager", **options)
+    double = torch.compile(lambda values: values * 2, backend="eager", dynamic=fixed)
     lengths = itertools.count(8)
     return lambda: double(torch.ones(next(lengths)))
 

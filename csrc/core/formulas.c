@@ -326,6 +326,7 @@ static const tp_formula formulas[] = {
     {"aten::convolution_backward", convolution_backward, true, 0, {7, 10}},
     {"aten::cudnn_convolution_relu", fused_convolution, true, 0, {3, 4, 5}},
     {"aten::cudnn_convolution_add_relu", fused_convolution, true, 0, {5, 6, 7}},
+    {"aten::mkldnn_convolution", fused_convolution, true, 0, {4, 3, 5}},
     {"mkldnn::_convolution_pointwise", fused_convolution, true, 0, {4, 3, 5}},
 
     ATTENTION("_scaled_dot_product_flash_attention", 0, 2, ABSENT),

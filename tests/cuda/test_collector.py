@@ -370,3 +370,20 @@ def test_many_launches_on_many_threads_are_all_matched_in_flat_memory(library):
             sizes.append(resident_bytes())
     assert kernel_calls(profiler.profile, "module") == {("Calling",): 160_000}
     assert sizes[-1] - sizes[1] < 8 * MIB
+
+
+@both_ways
+@isolated
+def test_blocking_calls_are_events_with_their_thread_and_line(library, slot_taken, tmp_path):
+    gpu = StandIn(library)
+    gpu.state.slot_taken = slot_taken
+    calls = [b"cuStreamSynchronize", b"cuMemAlloc_v2", b"cuMemFree_v2"]
+    model = Calling(lambda: (gpu.launch(), [gpu.call(name) for name in calls]))
+    with Profiler() as profiler:
+        model()
+    profiler.export_chrome_trace(tmp_path / "trace.json")
+    stalls = [e for e in spans(read_trace(tmp_path / "trace.json"), "stall") if "cu" in e["name"]]
+    assert [e["name"] for e in stalls] == ["cuStreamSynchronize", "cuMemAlloc", "cuMemFree"]
+    assert {e["tid"] for e in stalls} == {threading.get_native_id()}
+    assert all(str(Path(__file__).parent) in e["args"]["line"] for e in stalls)
+    assert profiler.profile.quality.lost_records == 0

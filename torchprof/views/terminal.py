@@ -20,6 +20,10 @@ SMALLEST_SHARE = 0.01
 PHASE_ORDER = ("data", "forward", "recompute", "backward", "optimizer", "compile", "other")
 
 
+def _without_unit_of(other: str, figure: str) -> str:
+    return figure.removesuffix(f" {other.partition(' ')[2]}")
+
+
 def _place(place: Place | OutOfMemory) -> str:
     names = ", ".join(name for name in (place.module, place.op) if name)
     phase = "" if place.phase == "other" else place.phase
@@ -68,6 +72,7 @@ class _Report:
         pieces = [f"Wall {text.duration(summary.wall_time_us)}"]
         if percentiles := summaries.step_percentiles_us(snapshot):
             low, median, high = map(text.duration, percentiles)
+            low, high = (_without_unit_of(median, figure) for figure in (low, high))
             pieces = [f"Step {median} (p10 {low}, p90 {high})"]
         if idle := self.review.idle:
             pieces.append(f"GPU busy {text.percent(idle.busy_pct)}")
@@ -80,7 +85,8 @@ class _Report:
                 g.total_bytes for g in snapshot.run.gpus if g.index == snapshot.main_device - 1
             ]
             if any(sizes):
-                pieces[-1] += f" of {text.size(sizes[0])}"
+                peak, capacity = text.size(summary.peak_bytes), text.size(sizes[0])
+                pieces[-1] = f"Peak {_without_unit_of(capacity, peak)} of {capacity}"
         yield text.wrapped("   ".join(pieces))
         yield text.wrapped(advice.idle_sentence(self.review, bool(summary.recorded_steps)))
         counts = [(summary.op_calls, "operators"), (summary.kernels or None, "kernels")]
@@ -184,7 +190,11 @@ class _Report:
         if not use or not use.peak_bytes or not snapshot.run.detail.memory:
             return
         kinds = sorted(rows(snapshot, "memory_kind"), key=lambda row: -(row.bytes_at_peak or 0))
-        held = [f"{r.memory_kind} {text.size(r.bytes_at_peak)}" for r in kinds if r.bytes_at_peak]
+        held = [
+            f"{r.memory_kind} {text.size(r.bytes_at_peak)}"
+            for r in kinds
+            if (r.bytes_at_peak or 0) > SMALLEST_SHARE * use.peak_bytes
+        ]
         where = _place(use.peak_place)
         if snapshot.processes > 1:
             yield text.wrapped(f"The ranks' peaks together hold {', '.join(held)}.")

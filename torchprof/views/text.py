@@ -1,6 +1,7 @@
 """Numbers, names and tables as plain text."""
 
 import io
+import re
 import shutil
 import textwrap
 from collections.abc import Iterable, Sequence
@@ -44,9 +45,10 @@ def width() -> int:
 
 
 def wrapped(sentence: str, indent: str = "") -> str:
-    return textwrap.fill(
-        printable(sentence), width(), subsequent_indent=indent, break_on_hyphens=False
-    )
+    """A figure stays on one line with its unit."""
+    joined = re.sub(r"(?<=\d) (?=([mu]?s|([KMGTP]i)?B)\b)", "\0", printable(sentence))
+    lines = textwrap.fill(joined, width(), subsequent_indent=indent, break_on_hyphens=False)
+    return lines.replace("\0", " ")
 
 
 def fitted(label: str, cells: int) -> str:

@@ -11,7 +11,6 @@ from torchprof.analysis.overhead import host_cost_us
 from torchprof.data.table import Kind
 from torchprof.data.units import count, duration, percent, size
 
-SHORT_KERNEL_US = 10
 LARGE_COPY_BYTES = 1 << 20
 _READS = ("aten::item", "aten::is_nonzero", "aten::_local_scalar_dense", "aten::equal")
 _COPIES = ("aten::to", "aten::_to_copy", "aten::copy_")
@@ -82,7 +81,7 @@ def launch_bound(case: Case) -> Finding | None:
     median_us = float(np.median(kernels["end"] - kernels["start"])) / 1e3
     own_us = (host_cost_us(case.snapshot) or 0) / case.steps
     saves_us = idle.by_cause_us["launch overhead"] - own_us
-    if median_us >= SHORT_KERNEL_US or not case.matters(min(saves_us, starved_us - own_us)):
+    if not case.matters(min(saves_us, starved_us - own_us)):
         return None
     return Finding(
         id="launch-bound",

@@ -1,0 +1,62 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+
+from benchmarks import loads
+from benchmarks.plants import GPU_PLANTS, Plant
+from tests.support import torch_profiler_events
+from torchprof import load
+from torchprof.analysis.findings import review
+
+pytestmark = pytest.mark.gpu
+
+
+def keep(profile, name):
+    print(profile)
+    if folder := os.environ.get("TORCHPROF_TEST_KEEP"):
+        profile.save(Path(folder, "findings", f"{name}.tprof"))
+
+
+def ids(profile):
+    return [finding.id for finding in profile.findings]
+
+
+@pytest.mark.parametrize("name", GPU_PLANTS)
+def test_each_fires_on_its_plant_and_is_silent_on_its_twin(name):
+    plant, twin = GPU_PLANTS[name].record(False), GPU_PLANTS[name].record(True)
+    keep(plant, name)
+    keep(twin, f"{name}-fixed")
+    assert name in ids(plant)
+    assert name in review(twin._snapshot).passed
+
+
+def test_stalls_are_seen_after_torch_profiler_has_run():
+    torch_profiler_events(lambda: torch.ones(1, device="cuda"), "CPU", "CUDA")
+    for name in ("host-sync", "allocator-churn"):
+        assert name in ids(GPU_PLANTS[name].record(False))
+
+
+def test_findings_in_a_trace_of_torch_profilers(tmp_path):
+    for name, plant in GPU_PLANTS.items():
+        step, schedule = plant.build(False), torch.profiler.schedule(wait=0, warmup=1, active=3)
+        step()
+        with torch.profiler.profile(record_shapes=True, schedule=schedule) as theirs:
+            for _ in range(4):
+                step()
+                torch.cuda.synchronize()
+                theirs.step()
+        theirs.export_chrome_trace(str(tmp_path / f"{name}.json"))
+    assert [name for name in GPU_PLANTS if name not in ids(load(tmp_path / f"{name}.json"))] == []
+
+
+@pytest.mark.usefixtures("real_models")
+def test_a_well_tuned_gpt2_has_no_finding():
+    model = loads.gpt2(vocab_size=50304, activation_function="gelu_pytorch_tanh")
+    tokens = torch.randint(50257, (16, 1024), device="cuda")
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-4, fused=True)
+    step = loads.training(lambda: model(tokens, labels=tokens, use_cache=False).loss, optimizer)
+    profile = Plant(lambda _: step, 8).record(False)
+    keep(profile, "tuned-gpt2")
+    assert profile.findings == []
