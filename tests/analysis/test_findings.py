@@ -182,7 +182,7 @@ def test_slow_starts_of_epochs_are_told_from_slow_batches():
 @pytest.mark.parametrize("name", ["data-loading", "unfused-optimizer", "slow-attention"])
 def test_findings_in_a_trace_of_torch_profilers(name, tmp_path):
     step = CPU_PLANTS[name].build(False)
-    schedule = torch.profiler.schedule(wait=0, warmup=1, active=2)
+    schedule = torch.profiler.schedule(wait=0, warmup=1, active=2, repeat=1)
     with torch.profiler.profile(record_shapes=True, schedule=schedule) as theirs:
         for _ in range(3):
             step()

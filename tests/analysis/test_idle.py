@@ -55,7 +55,8 @@ def test_another_threads_loading_is_no_cause_but_its_collection_is():
 def test_overlapping_causes_are_charged_once():
     timeline = Timeline().kernel(0, 5, 100).kernel(1095, 1100, 1200)
     timeline.add("load", 100, 1000, phase="data").add("garbage collection", 200, 500)
-    timeline.add("compile f", 400, 700, phase="compile").add("cudaMalloc", 900, 1050, Kind.LAUNCH)
+    timeline.add("compile f", 400, 700, phase="compile").add("cudaMalloc", 900, 950, Kind.LAUNCH)
+    timeline.add("cudaMalloc", 1000, 1050, Kind.LAUNCH)
     assert timeline.idle(5, 1200) == {
         "compilation": 300,
         "garbage collection": 200,

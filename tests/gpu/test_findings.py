@@ -40,7 +40,10 @@ def test_stalls_are_seen_after_torch_profiler_has_run():
 
 def test_findings_in_a_trace_of_torch_profilers(tmp_path):
     for name, plant in GPU_PLANTS.items():
-        step, schedule = plant.build(False), torch.profiler.schedule(wait=0, warmup=1, active=3)
+        step, schedule = (
+            plant.build(False),
+            torch.profiler.schedule(wait=0, warmup=1, active=3, repeat=1),
+        )
         step()
         with torch.profiler.profile(record_shapes=True, schedule=schedule) as theirs:
             for _ in range(4):

@@ -5,14 +5,14 @@ from collections import Counter
 
 import numpy as np
 
-from torchprof.analysis.findings.case import Case, folded
+from torchprof.analysis.findings.case import Amounts, Case, folded
 from torchprof.analysis.findings.finding import Finding, NotCheckedError
 from torchprof.data.table import CPU, Integers, Kind
 from torchprof.data.units import duration, percent, size
 
 NEARLY_FULL = 0.75
 FEWEST_GROWING_STEPS = 5
-HOARDED_STEPS = 3
+HOARDED_STEPS = 4.5  # a cache that is copied to grow peaks at 4 times its mean size
 
 
 def _blocks(case: Case, saved: Integers) -> tuple[str, Counter[str]]:
@@ -68,16 +68,36 @@ def activation_peak(case: Case) -> Finding | None:
     )
 
 
+def _live_bytes(case: Case) -> Amounts:
+    column = "cpu_bytes" if case.snapshot.main_device == CPU else "gpu_bytes"
+    return case.snapshot.steps[column].astype(float)
+
+
 def _growth_per_step(case: Case) -> float:
     """0 unless each fifth of the steps stays above the lowest level of the fifth before it."""
-    steps = case.snapshot.steps
-    live = steps["cpu_bytes" if case.snapshot.main_device == CPU else "gpu_bytes"].astype(float)
+    steps, live = case.snapshot.steps, _live_bytes(case)
     fifths = np.array_split(np.arange(len(live)), FEWEST_GROWING_STEPS)
     lows = [int(fifth[live[fifth].argmin()]) for fifth in fifths]
     if not (np.diff(live[lows]) > 0).all():
         return 0.0
     apart = int(steps["index"][lows[-1]]) - int(steps["index"][lows[0]])
     return float(live[lows[-1]] - live[lows[0]]) / max(apart, 1)
+
+
+def _survivors(case: Case) -> tuple[Amounts, bool]:
+    """What places hold beyond one step's allocations, and whether some keep many steps' worth."""
+    table = case.table
+    held = case.held("activations", "outputs", "temporaries", "gradients")
+    lines = table["line"][table["parent"]]
+    _, places = np.unique(case.modules * len(case.strings) + lines, return_inverse=True)
+    allocated = np.bincount(places, table["bytes_allocated"])[places]
+    made, kept = (
+        allocated / (case.steps * case.snapshot.processes),
+        np.bincount(places, held)[places],
+    )
+    hoards = (made > 0) & (kept >= HOARDED_STEPS * made)
+    chosen = hoards if hoards.any() else (made > 0) & (kept > made)
+    return np.where(chosen, held * (1 - made / np.maximum(kept, 1)), 0), bool(hoards.any())
 
 
 def memory_growth(case: Case) -> Finding | None:
@@ -90,24 +110,20 @@ def memory_growth(case: Case) -> Finding | None:
     saves_bytes = min(round(growth * steps), case.peak_bytes)
     if not case.matters(saves_bytes=saves_bytes):
         return None
-    held = case.held("activations", "outputs", "temporaries", "gradients")
-    made = case.table["bytes_allocated"] / (case.steps * snapshot.processes)
-    hoarded = np.where((made > 0) & (held >= HOARDED_STEPS * made), held, 0)
-    if not hoarded.any():
+    survivors, hoarded = _survivors(case)
+    if not hoarded and not case.in_phase("backward").any():
         # What is made anew each step, only larger, is a cache, unless it outlives the run.
-        curve = snapshot.curves.get(snapshot.main_device)
-        live = snapshot.steps["cpu_bytes" if snapshot.main_device == CPU else "gpu_bytes"]
+        curve, live = snapshot.curves.get(snapshot.main_device), _live_bytes(case)
         if curve is not None and len(curve) and curve["last"][-1] < live[-1] - saves_bytes / 2:
             return None
-        hoarded = np.where(made > 0, np.maximum(held - made, 0), 0)
     message = f"Live memory grows by {size(growth)} a step"
     if case.capacity_bytes > case.peak_bytes:
         left = (case.capacity_bytes - case.peak_bytes) / growth
         message += f", and will be full in {left:,.0f} steps"
     return Finding(
         id="memory-growth",
-        where=case.where(hoarded),
-        message=f"{message}: tensors made here are kept." if hoarded.any() else f"{message}.",
+        where=case.where(survivors),
+        message=f"{message}: tensors made here are kept." if survivors.any() else f"{message}.",
         fix="Keep numbers, such as loss.item(), not tensors: detach() frees only the graph.",
         saves_bytes=saves_bytes,
     )
