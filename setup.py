@@ -10,7 +10,7 @@ from setuptools.errors import CompileError
 
 SOURCES = Path("csrc")
 CUDA_HEADERS = ["cupti_activity.h", "cuda.h", "crt/host_defines.h", "nvtx3/nvToolsExt.h"]
-BRIDGE_FILES = ["bridge/bridge.cpp", "bridge/cuda_bridge.cpp", "core/entrance.h", "core/events.h"]
+BRIDGE_FILES = [*SOURCES.glob("bridge/*"), SOURCES / "core/entrance.h", SOURCES / "core/events.h"]
 
 
 class BuildCore(build_ext):
@@ -28,9 +28,10 @@ class BuildCore(build_ext):
     def run(self) -> None:
         super().run()
         shipped = Path(self.get_ext_fullpath("torchprof._core")).with_name("_sources")
-        for name in BRIDGE_FILES:
-            (shipped / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(SOURCES / name, shipped / name)
+        for source in BRIDGE_FILES:
+            copy = shipped / source.relative_to(SOURCES)
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(source, copy)
 
 
 OPTIMISE = ["-O2", "-flto=auto", "-fvisibility=hidden", "-fno-plt"]

@@ -10,6 +10,9 @@ _P = ParamSpec("_P")
 _R = TypeVar("_R")
 _Log = TypeVar("_Log", bound=RegionLog)
 _Path: TypeAlias = str | PathLike[str]
+# The newest, how many there ever were, and the time of the last forgotten one. Then for each device
+# the newest intervals in which it computed, and from when they are complete.
+_Collectives: TypeAlias = tuple[bytes, int, int, list[tuple[int, int, bytes]]]
 _Place: TypeAlias = tuple[str, str, int]  # module, operator, phase
 # time, allocated, reserved, max allocated, max reserved, active, inactive, resident, blocks
 _Reading: TypeAlias = tuple[int, int, int, int, int, int, int, int, int]
@@ -22,6 +25,7 @@ MEMORY_KINDS: tuple[str, ...]
 STALLS: tuple[str, ...]
 IDLE_CAUSES: tuple[str, ...]
 LOW_BITS: int
+MAX_COLLECTIVES: Final[int]
 MAX_STEPS: int
 MAX_SHAPES_PER_OP: int
 MAX_REGIONS_PER_PARENT: int
@@ -54,9 +58,10 @@ class NotATraceError(ValueError): ...
 def read_trace(
     read: Callable[[], bytes], max_bytes: int, spill_file: int, /
 ) -> tuple[
-    Recording,  # frozen, with an engine of its own, of which the next two are read
+    Recording,  # frozen, with an engine of its own, of which the next three are read
     tuple[int, int, int, int, int, _Place, bytes],
     tuple[bytes, int, int],
+    _Collectives,
     dict[str, int],  # how many events of each sort it has
     bytes,  # the members of its head, each with a comma after it
     bytes,  # the indices of its steps
@@ -72,6 +77,7 @@ def stop() -> None: ...
 def configure(
     shapes: bool, work: bool, stacks: bool, memory: bool, timeline: bool, spill_file: int
 ) -> bool: ...
+def read_collectives() -> _Collectives: ...
 def read_shortage() -> tuple[int, int, int, int, int, _Place, bytes]: ...
 def read_timeline(since: int, unspilled_only: bool, /) -> tuple[bytes, int, int]: ...
 

@@ -1,5 +1,6 @@
 // Hands torch's operator and CPU allocator events straight to the engine. It is compiled on the
 // user's machine, against their torch, and never unloaded: callbacks outlive their removal.
+#include "bridge/collectives.h"
 #include "core/entrance.h"
 
 #include <ATen/SequenceNumber.h>
@@ -17,7 +18,7 @@ const tp_entrance *engine;
 
 // ---- Inputs ----
 
-constexpr size_t MAX_ARGS = 32;
+constexpr size_t MAX_ARGS = TP_MAX_ARGS;
 constexpr size_t MAX_LISTED_TENSORS = 8 * size_t{TP_MAX_LIST_ITEMS};
 
 std::array<tp_dtype, c10::NumScalarTypes> dtypes;
@@ -127,6 +128,7 @@ std::unique_ptr<at::ObserverContext> on_start(const at::RecordFunction &call) {
     entry.sequence = call.seqNr();
     if (C10_UNLIKELY(call.scope() == at::RecordScope::USER_SCOPE)) {
         entry.scope = TP_SCOPE_RANGE;
+        entry.issue = collectives::current_issue();
     } else if (C10_UNLIKELY(call.scope() == at::RecordScope::BACKWARD_FUNCTION)) {
         entry.scope = TP_SCOPE_BACKWARD_NODE;
         entry.forward_thread = call.forwardThreadId();
@@ -141,6 +143,7 @@ std::unique_ptr<at::ObserverContext> on_start(const at::RecordFunction &call) {
         auto values = call.inputs();
         tp_inputs inputs{args.data(), std::min(values.size(), MAX_ARGS), read_ints, &call};
         size_t used = MAX_ARGS;
+        bool has_object = false;
         for (size_t i = 0; i < inputs.count; i++) {
             args[i].kind = TP_ARG_OTHER;
             if (values[i].isTensor()) {
@@ -148,10 +151,15 @@ std::unique_ptr<at::ObserverContext> on_start(const at::RecordFunction &call) {
             } else if (values[i].isList()) {
                 used += describe_list(values[i].toListRef(), args.data() + used, args.size() - used,
                                       args[i]);
+            } else if (C10_UNLIKELY(values[i].isObject())) {
+                has_object = true;
             }
         }
         entry.inputs = &inputs;
         engine->enter(call.name(), &entry);
+        if (C10_UNLIKELY(has_object) && collectives::issues(call.name())) {
+            return collectives::issue(engine, call);
+        }
     } else {
         engine->enter(call.name(), &entry);
     }

@@ -105,12 +105,19 @@ static inline void finish(tp_thread *thread, tp_frame *frame, int64_t now, bool 
         atomic_fetch_add_explicit(&frame->waiter->lent_ns, now - frame->start,
                                   memory_order_relaxed);
     }
-    if (TP_UNLIKELY(frame->flags & (TP_FRAME_WAITS | TP_FRAME_COMPILES))) {
+    if (TP_UNLIKELY(frame->flags & (TP_FRAME_WAITS | TP_FRAME_COMPILES | TP_FRAME_TRANSFERS))) {
         if (frame->flags & TP_FRAME_WAITS) {
             tp_backward_end_call(thread);
+        } else if (frame->flags & TP_FRAME_TRANSFERS) {
+            tp_collectives_end_on_host(&thread->engine->collectives, frame->node,
+                                       (tp_interval){frame->start, now});
         } else {
             tp_engine_add_pause(thread->engine, TP_PAUSE_COMPILING, frame->start, now);
         }
+    }
+    if (TP_UNLIKELY(TP_LOAD(&thread->engine->collectives.watching))) {
+        tp_collectives_add_compute(&thread->engine->collectives, frame->node,
+                                   (tp_interval){frame->start, now});
     }
     if (TP_UNLIKELY(thread->shortage_suspected)) {
         judge_shortage(thread, frame - 1, aborted);
@@ -263,7 +270,7 @@ static void begin_range(tp_thread *thread, tp_frame *frame, tp_label *label,
     if (role == TP_ROLE_OPTIMIZER || role == TP_ROLE_DATA) {
         label->phase = role == TP_ROLE_DATA ? TP_PHASE_DATA : TP_PHASE_OPTIMIZER;
         begin_pass(thread, frame);
-    } else if (role != TP_ROLE_MARKER) {
+    } else if (role == TP_ROLE_NONE || !tp_names_marker(label->name)) {
         label->kind = TP_KIND_REGION;
         label->shapes_hash = 0;
         label->tag = entry->owner;
@@ -272,6 +279,11 @@ static void begin_range(tp_thread *thread, tp_frame *frame, tp_label *label,
     }
     label->site = locate(thread, frame - 1);
     frame->node = tp_tree_child(&thread->tree, frame[-1].node, label, entry->inputs);
+    if (role == TP_ROLE_HOST_TRANSFER || role == TP_ROLE_GPU_TRANSFER) {
+        tp_collectives_begin(&thread->engine->collectives, frame->start, frame->name, frame->node,
+                             entry);
+        frame->flags |= role == TP_ROLE_HOST_TRANSFER ? TP_FRAME_TRANSFERS : 0;
+    }
 }
 
 /* False for the module inside a wrapper, whose call is open already. */

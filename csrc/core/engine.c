@@ -11,7 +11,8 @@ tp_engine *tp_engine_new(void) {
     pthread_mutex_init(&engine->recordings_lock, NULL);
     tp_forest_init(&engine->forest, &engine->names);
     tp_timeline_init(&engine->timeline, &engine->tallies);
-    tp_gpu_init(&engine->gpu, &engine->names, &engine->timeline);
+    tp_collectives_init(&engine->collectives, &engine->names);
+    tp_gpu_init(&engine->gpu, &engine->names, &engine->timeline, &engine->collectives);
     tp_ledger_init(&engine->ledger, &engine->names, &engine->timeline);
     if (!tp_names_init(&engine->names, &engine->tallies)) {
         tp_engine_free(engine);
@@ -41,6 +42,7 @@ void tp_engine_free(tp_engine *engine) {
     }
     tp_ledger_destroy(&engine->ledger);
     tp_gpu_destroy(&engine->gpu);
+    tp_collectives_destroy(&engine->collectives);
     tp_forest_destroy(&engine->forest);
     tp_names_destroy(&engine->names);
     pthread_mutex_destroy(&engine->recordings_lock);

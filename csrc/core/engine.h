@@ -39,6 +39,7 @@ enum {
     TP_FRAME_OWNS_REGIONS = 1 << 6,
     TP_FRAME_UNNUMBERED = 1 << 7, /* an operator outside grad mode: it makes no backward node */
     TP_FRAME_COMPILES = 1 << 8,
+    TP_FRAME_TRANSFERS = 1 << 9, /* runs a collective on the host */
 };
 
 typedef struct {
@@ -98,6 +99,7 @@ struct tp_engine {
     tp_names names;
     tp_forest forest;
     tp_timeline timeline;
+    tp_collectives collectives;
     tp_gpu gpu;
     tp_ledger ledger;
 

@@ -5,7 +5,7 @@
 #include "core/events.h"
 
 /* Raise this with any change to this file or to events.h. */
-enum { TP_ENTRANCE_VERSION = 1 };
+enum { TP_ENTRANCE_VERSION = 2 };
 
 /* The live engine. Any thread may call at any time, without the GIL; while nothing records, and
  * in a forked child, the calls do nothing. Device 0 is the CPU and device n + 1 is GPU n. */
@@ -21,6 +21,8 @@ typedef struct tp_entrance {
     void (*reserve)(int device, int64_t change);
     void (*gradient)(int device, uintptr_t address);
     void (*out_of_memory)(int device, int64_t bytes);
+    /* Fills in the time and the thread's phase; false while nothing records. */
+    bool (*issue)(tp_issue *issue);
 } tp_entrance;
 
 typedef struct tp_storage {

@@ -23,6 +23,9 @@ typedef enum {
 /* Longer lists of tensors count as TP_ARG_OTHER, as they do in torch.profiler. */
 enum { TP_MAX_LIST_ITEMS = 30 };
 
+/* Later arguments are left out. */
+enum { TP_MAX_ARGS = 32 };
+
 typedef struct tp_arg {
     union {
         const int64_t *sizes;
@@ -54,6 +57,13 @@ typedef enum {
     TP_SCOPE_COMPILE, /* nothing inside it is entered */
 } tp_scope;
 
+/* Where the program asked for a collective. */
+typedef struct tp_issue {
+    const char *group; /* its purpose, a space and its name; null or empty if unknown */
+    int64_t time;
+    uint8_t phase;
+} tp_issue;
+
 typedef struct tp_entry {
     tp_scope scope;
     /* Pairs the entry with its exit; no two open entries of a thread have the same. */
@@ -61,10 +71,13 @@ typedef struct tp_entry {
     const tp_inputs *inputs; /* may be null */
     /* Autograd's number, negative without one. An operator has one only in grad mode. */
     int64_t sequence;
-    uint64_t forward_thread; /* backward nodes: torch's id of the thread that made the node */
-    bool grad_enabled;       /* backward nodes */
-    bool resumed;            /* regions: the call was suspended, and is counted already */
-    int32_t owner;           /* regions: which profiler's it is */
+    union {
+        uint64_t forward_thread; /* backward nodes: torch's id of the thread that made the node */
+        const tp_issue *issue;   /* ranges of collectives; may be null */
+    };
+    bool grad_enabled; /* backward nodes */
+    bool resumed;      /* regions: the call was suspended, and is counted already */
+    int32_t owner;     /* regions: which profiler's it is */
     struct tp_region_call *region_call; /* regions: gets the GPU time launched inside */
 } tp_entry;
 

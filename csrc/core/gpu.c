@@ -8,10 +8,12 @@ enum { RECORDS_PER_TURN = 256 };
 
 static const tp_interval EMPTY_SPAN = {INT64_MAX, INT64_MIN};
 
-void tp_gpu_init(tp_gpu *gpu, tp_names *names, tp_timeline *timeline) {
+void tp_gpu_init(tp_gpu *gpu, tp_names *names, tp_timeline *timeline, tp_collectives *collectives) {
+    pthread_mutex_init(&gpu->busy_lock, NULL);
     pthread_mutex_init(&gpu->lock, NULL);
     gpu->names = names;
     gpu->timeline = timeline;
+    gpu->collectives = collectives;
 }
 
 void tp_gpu_destroy(tp_gpu *gpu) {
@@ -28,6 +30,7 @@ void tp_gpu_destroy(tp_gpu *gpu) {
             tp_busy_free(&gpu->busy[device][kind]);
         }
     }
+    pthread_mutex_destroy(&gpu->busy_lock);
     pthread_mutex_destroy(&gpu->lock);
 }
 
@@ -182,8 +185,19 @@ static void add_record(tp_gpu *gpu, const tp_gpu_record *record, const int64_t *
     }
     tp_region_chain_add_gpu(launch.regions, record->start, record->end);
     tp_region_chain_release(launch.regions);
+    const tp_node *source = entry.capturer ? entry.capturer : entry.launcher;
+    uint8_t phase = source ? source->label.phase : TP_PHASE_OTHER;
+    if (record->kind == TP_KIND_KERNEL && record->name->role == TP_ROLE_COLLECTIVE) {
+        tp_collectives_add_kernel(gpu->collectives, entry.launcher,
+                                  (tp_collective){.issued = launch.time,
+                                                  .start = record->start,
+                                                  .end = record->end,
+                                                  .bytes = -1,
+                                                  .name = record->name->id,
+                                                  .phase = phase,
+                                                  .device = record->device});
+    }
     if (tp_timeline_enabled(gpu->timeline)) {
-        const tp_node *source = entry.capturer ? entry.capturer : entry.launcher;
         tp_timeline_add(gpu->timeline, &gpu->lane,
                         (tp_event){.start = record->start,
                                    .end = record->end,
@@ -192,7 +206,7 @@ static void add_record(tp_gpu *gpu, const tp_gpu_record *record, const int64_t *
                                    .track = record->stream,
                                    .link = record->correlation,
                                    .kind = record->kind,
-                                   .phase = source ? source->label.phase : TP_PHASE_OTHER,
+                                   .phase = phase,
                                    .device = record->device});
     }
 }
@@ -231,7 +245,10 @@ static void add_turn(tp_gpu *gpu, const tp_gpu_record *records, size_t count) {
                 intervals[members++] = (tp_interval){records[i].start, records[i].end};
             }
         }
-        if (!tp_busy_add(&unions[kind], intervals, members, gained)) {
+        pthread_mutex_lock(&gpu->busy_lock);
+        bool added = tp_busy_add(&unions[kind], intervals, members, gained);
+        pthread_mutex_unlock(&gpu->busy_lock);
+        if (!added) {
             tp_tally_add(gpu->names->tallies, TP_TALLY_DROPPED_RECORDS, (int64_t)count);
             return;
         }

@@ -3,6 +3,7 @@
 #define TP_CORE_GPU_H
 
 #include "core/busy.h"
+#include "core/collectives.h"
 #include "core/lock.h"
 #include "core/origins.h"
 #include "core/steps.h"
@@ -68,13 +69,15 @@ typedef struct {
     tp_gpu_mark *newest_mark;
     tp_steps *steps; /* of every open recording, guarded by the lock */
 
+    pthread_mutex_t busy_lock;
     tp_busy busy[TP_MAX_DEVICES][TP_UNION_COUNT];
     tp_lane lane;
     tp_names *names;
     tp_timeline *timeline;
+    tp_collectives *collectives;
 } tp_gpu;
 
-void tp_gpu_init(tp_gpu *gpu, tp_names *names, tp_timeline *timeline);
+void tp_gpu_init(tp_gpu *gpu, tp_names *names, tp_timeline *timeline, tp_collectives *collectives);
 void tp_gpu_destroy(tp_gpu *gpu);
 
 void tp_gpu_launched(tp_gpu *gpu, uint32_t correlation, tp_origin origin);

@@ -26,9 +26,9 @@ static tp_role role_of(const char *text) {
         {"DataParallel.forward", TP_ROLE_MARKER},
         {"FullyShardedDataParallel.", TP_ROLE_MARKER},
         {"FSDP::", TP_ROLE_MARKER},
-        {"nccl:", TP_ROLE_MARKER},
+        {"nccl:", TP_ROLE_GPU_TRANSFER},
         {"nccl", TP_ROLE_COLLECTIVE},
-        {"gloo:", TP_ROLE_MARKER},
+        {"gloo:", TP_ROLE_HOST_TRANSFER},
     };
     for (size_t i = 0; i < TP_COUNT_OF(roles); i++) {
         if (tp_starts_with(text, roles[i].prefix)) {

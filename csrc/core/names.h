@@ -22,7 +22,9 @@ typedef enum {
     TP_ROLE_OPTIMIZER,
     TP_ROLE_DATA,
     TP_ROLE_MARKER,
-    TP_ROLE_COLLECTIVE, /* a kernel of NCCL */
+    TP_ROLE_HOST_TRANSFER, /* a range in which gloo runs a collective */
+    TP_ROLE_GPU_TRANSFER,  /* a range in which NCCL launches one */
+    TP_ROLE_COLLECTIVE,    /* a kernel of NCCL */
 } tp_role;
 
 typedef struct {
@@ -55,6 +57,11 @@ void tp_names_destroy(tp_names *names);
 /* Never null: `names->other` when there is no room. Overlong text is cut. */
 const tp_name *tp_intern_text(tp_names *names, const char *text, size_t length, tp_name_need need);
 const tp_name *tp_intern(tp_names *names, const char *text);
+
+/* Whether it names one of torch's own ranges. */
+static inline bool tp_names_marker(const tp_name *name) {
+    return name->role >= TP_ROLE_OPTIMIZER && name->role <= TP_ROLE_GPU_TRANSFER;
+}
 
 bool tp_starts_with(const char *text, const char *prefix);
 

@@ -10,6 +10,7 @@
 #define TP_FASTCALL(function) (PyCFunction)(void (*)(void))(function)
 
 /* Each part adds its functions and types to the module: 0, or -1 with an exception. */
+int tp_add_collectives(PyObject *module);
 int tp_add_control(PyObject *module);
 int tp_add_cuda(PyObject *module);
 int tp_add_module_hook(PyObject *module);
@@ -38,6 +39,7 @@ PyObject *tp_table_to_bytes(tp_table *table);
 PyObject *tp_adopt_recording(struct tp_recording *recording);
 
 /* What _core's functions of the same names give, of any engine. */
+PyObject *tp_read_collectives(tp_engine *engine);
 PyObject *tp_read_shortage(tp_engine *engine);
 PyObject *tp_read_timeline(tp_engine *engine, int64_t since, bool unspilled_only);
 

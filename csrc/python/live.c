@@ -250,9 +250,19 @@ static void out_of_memory(int device, int64_t bytes) {
     rise(self);
 }
 
+static bool issue(tp_issue *facts) {
+    seat *self = find_seat();
+    const tp_thread *thread = sit_with_thread(self);
+    if (thread) {
+        *facts = (tp_issue){.time = tp_now(), .phase = thread->top->node->label.phase};
+    }
+    rise(self);
+    return thread != NULL;
+}
+
 const tp_entrance tp_live_entrance = {
     TP_ENTRANCE_VERSION, enter, leave, leave_range, allocate, release, reserve, gradient,
-    out_of_memory,
+    out_of_memory,       issue,
 };
 
 static int64_t begin_launch(uint32_t correlation) {

@@ -38,7 +38,7 @@ static int add_layouts(PyObject *module) {
            ADD_NAMES(module, TALLIES) || ADD_NAMES(module, MEMORY_KINDS) ||
            ADD_NAMES(module, STALLS) || ADD_NAMES(module, IDLE_CAUSES) ||
            ADD_CONSTANT(module, LOW_BITS) || ADD_CONSTANT(module, MAX_STEPS) ||
-           ADD_CONSTANT(module, MAX_SHAPES_PER_OP) ||
+           ADD_CONSTANT(module, MAX_COLLECTIVES) || ADD_CONSTANT(module, MAX_SHAPES_PER_OP) ||
            ADD_CONSTANT(module, MAX_REGIONS_PER_PARENT) || ADD_CONSTANT(module, CURVE_POINTS) ||
            PyModule_AddIntConstant(module, "RECENT_EVENTS",
                                    (long)TP_RECENT_CHUNKS * TP_EVENTS_PER_CHUNK);
@@ -56,11 +56,11 @@ PyMODINIT_FUNC PyInit__core(void) { // NOLINT(misc-use-internal-linkage)
         return PyErr_NoMemory();
     }
     PyObject *module = PyModule_Create(&definition);
-    if (module &&
-        (add_layouts(module) || tp_add_control(module) || tp_add_cuda(module) ||
-         tp_add_module_hook(module) || tp_add_optimizer_hook(module) || tp_add_recording(module) ||
-         tp_add_regions(module) || tp_add_scopes(module) || tp_add_stalls(module) ||
-         tp_add_tables(module) || tp_add_termination(module) || tp_add_traces(module))) {
+    if (module && (add_layouts(module) || tp_add_collectives(module) || tp_add_control(module) ||
+                   tp_add_cuda(module) || tp_add_module_hook(module) ||
+                   tp_add_optimizer_hook(module) || tp_add_recording(module) ||
+                   tp_add_regions(module) || tp_add_scopes(module) || tp_add_stalls(module) ||
+                   tp_add_tables(module) || tp_add_termination(module) || tp_add_traces(module))) {
         Py_CLEAR(module);
     }
     return module;

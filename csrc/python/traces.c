@@ -41,13 +41,14 @@ static PyObject *describe(tp_trace *trace, const tp_text *head, const tp_replaye
     PyObject *timeline = tp_read_timeline(engine, INT64_MIN, true);
     tp_timeline_spill_to(&engine->timeline, -1);
     PyObject *shortage = timeline ? tp_read_shortage(engine) : NULL;
-    PyObject *finds = shortage ? read_finds(trace) : NULL;
-    return Py_BuildValue("NNNNy#y#LLL", tp_adopt_recording(replayed->recording), shortage, timeline,
-                         finds, head->text ? head->text : "", (Py_ssize_t)head->length,
-                         replayed->step_count ? (const char *)replayed->step_indices : "",
-                         (Py_ssize_t)(replayed->step_count * sizeof(int64_t)),
-                         (long long)trace->process, (long long)trace->base_time,
-                         (long long)replayed->shift);
+    PyObject *collectives = shortage ? tp_read_collectives(engine) : NULL;
+    PyObject *finds = collectives ? read_finds(trace) : NULL;
+    return Py_BuildValue(
+        "NNNNNy#y#LLL", tp_adopt_recording(replayed->recording), shortage, timeline, collectives,
+        finds, head->text ? head->text : "", (Py_ssize_t)head->length,
+        replayed->step_count ? (const char *)replayed->step_indices : "",
+        (Py_ssize_t)(replayed->step_count * sizeof(int64_t)), (long long)trace->process,
+        (long long)trace->base_time, (long long)replayed->shift);
 }
 
 static PyObject *replay(tp_trace *trace, const tp_text *head, int spill_file) {

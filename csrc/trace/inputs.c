@@ -2,7 +2,12 @@
 
 #include <stdlib.h>
 
-enum { MAX_ARGS = 32, MAX_ITEMS = 8 * TP_MAX_LIST_ITEMS, MAX_NUMBERS = 4096, MAX_VALUES = 8 };
+enum {
+    MAX_ARGS = TP_MAX_ARGS,
+    MAX_ITEMS = 8 * TP_MAX_LIST_ITEMS,
+    MAX_NUMBERS = 4096,
+    MAX_VALUES = 8
+};
 
 /* A trace spells types as the C++ compiler does. */
 static const struct {

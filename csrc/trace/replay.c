@@ -23,6 +23,7 @@ typedef struct {
     tp_map paths;                /* of modules, by their instance's name */
     tp_map modules;              /* their nodes in forward, by their path */
     const tp_traced_event *step; /* the open one */
+    uint8_t issuing_phase;       /* of the last operator that issued a collective */
     bool has_base[TP_MAX_DEVICES];
     int64_t reserved[TP_MAX_DEVICES];
     tp_gpu_record batch[GPU_BATCH];
@@ -142,6 +143,9 @@ static bool enter_op(replay *state, tp_thread *thread, const tp_traced_event *ev
         return tp_enter(thread, now, event->name, entry);
     }
     entry->inputs = event->inputs;
+    if (tp_starts_with(event->name->text, "c10d::")) {
+        state->issuing_phase = thread->top->node->label.phase;
+    }
     if (is_backward_node(thread, event)) {
         entry->scope = TP_SCOPE_BACKWARD_NODE;
         entry->forward_thread = (uint64_t)event->value;
@@ -174,8 +178,23 @@ static bool enter_module(replay *state, tp_thread *thread, const tp_traced_event
     return entered;
 }
 
+/* NCCL's range is inside an operator that names its group. Nothing ties gloo's to its issuer. */
+static tp_issue find_issue(const replay *state, const tp_thread *thread, const tp_name *range,
+                           int64_t now) {
+    tp_issue issue = {.time = now, .phase = thread->top->node->label.phase};
+    // NOLINTNEXTLINE(performance-no-int-to-ptr)
+    const tp_traced_event *outer = (const tp_traced_event *)thread->top->token;
+    if (outer && outer->type == TP_TRACED_OP && outer->value < 0) {
+        issue.group = state->engine->names.by_id[-outer->value]->text;
+    } else if (!outer && range->role == TP_ROLE_HOST_TRANSFER) {
+        issue.phase = state->issuing_phase;
+    }
+    return issue;
+}
+
 static bool enter(replay *state, tp_thread *thread, const tp_traced_event *event, int64_t now) {
     tp_entry entry = {.scope = TP_SCOPE_OP, .token = (uintptr_t)event, .sequence = -1};
+    tp_issue issue;
     switch (event->type) {
     case TP_TRACED_OP:
         return enter_op(state, thread, event, now, &entry);
@@ -190,6 +209,8 @@ static bool enter(replay *state, tp_thread *thread, const tp_traced_event *event
         break;
     default:
         entry.scope = TP_SCOPE_RANGE;
+        issue = find_issue(state, thread, event->name, now);
+        entry.issue = &issue;
         entry.inputs = event->name->role == TP_ROLE_EVALUATE ? NULL : event->inputs;
     }
     return tp_enter(thread, now, event->name, &entry);

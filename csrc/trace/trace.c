@@ -3,6 +3,7 @@
 #include "trace/chrome.h"
 #include "trace/inputs.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 
 /* Those from DIMS on are keys of an event's args. */
@@ -32,6 +33,8 @@
     X(DEVICE_TYPE, "Device Type")                                                                  \
     X(DEVICE_ID, "Device Id")                                                                      \
     X(LABEL, "name")                                                                               \
+    X(GROUP, "Process Group Name")                                                                 \
+    X(GROUP_PURPOSE, "Process Group Description")                                                  \
     X(PHASE, "phase")                                                                              \
     X(MODULE, "module")
 
@@ -220,15 +223,23 @@ static bool read_inputs(tp_trace *trace, const tp_json_span *fields, tp_traced_e
     return true;
 }
 
+static const tp_name *read_group(tp_trace *trace, const tp_json_span *fields) {
+    char text[512];
+    snprintf(text, sizeof text, "%s %s", intern(trace, fields[GROUP_PURPOSE], TP_NAME_SPARE)->text,
+             intern(trace, fields[GROUP], TP_NAME_SPARE)->text);
+    return tp_intern(&trace->engine->names, text);
+}
+
 static bool read_call(tp_trace *trace, const tp_json_span *fields, tp_traced_event *event) {
     tp_role role = event->name->role;
-    if (role == TP_ROLE_OPTIMIZER || role == TP_ROLE_DATA || role == TP_ROLE_MARKER) {
+    if (tp_names_marker(event->name)) {
         event->type = TP_TRACED_RANGE; /* older versions call them operators */
     }
     if (event->type == TP_TRACED_OP) {
         trace->found[TP_FOUND_OPS]++;
         event->link = integer(fields[SEQUENCE], -1);
-        event->value = integer(fields[FORWARD_THREAD], 0);
+        event->value = fields[GROUP].text ? -(int64_t)read_group(trace, fields)->id
+                                          : tp_max(0, integer(fields[FORWARD_THREAD], 0));
         trace->found[TP_FOUND_BACKWARD_NODES] += event->value > 0;
     }
     if (role == TP_ROLE_EVALUATE) {

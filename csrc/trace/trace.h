@@ -48,7 +48,7 @@ typedef enum { TP_FINDS(TP_FIND_ENUMERATOR) TP_FOUND_COUNT } tp_find;
 typedef struct {
     int64_t start, end;
     int64_t link;  /* a sequence number, correlation id, address or step's index; or negative */
-    int64_t value; /* bytes; or a backward node's forward thread */
+    int64_t value; /* bytes; a backward node's forward thread; or minus a group's name's id */
     union {
         struct {
             const tp_name *name;

@@ -1,13 +1,15 @@
 """Reads an engine's recording, of a running program or of a trace, into a snapshot's fields."""
 
 from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from torchprof import _core
 from torchprof.data import table as tables
-from torchprof.data.communication import Communication
+from torchprof.data.communication import Communication, Raw, from_engine
 from torchprof.data.snapshot import CURVE_POINT, STEP, MemoryUse, Part, Place, Run, Shortage, fold
 from torchprof.data.table import PHASES, Table
 
@@ -24,6 +26,10 @@ class NativeReader:
     run: Run
     owner: int | None = None
 
+    @cached_property
+    def _raw_parts(self) -> list[tuple[int, int, int, bytes, Any, Any]]:
+        return self.recording.parts()
+
     def _table(self, rows: bytes) -> Table:
         table = tables.from_bytes(rows)
         if self.owner is not None:
@@ -35,7 +41,7 @@ class NativeReader:
 
     def parts(self) -> tuple[tuple[Part, ...], list[int]]:
         """The parts, and the times before, between and after them."""
-        raw_parts, detail = self.recording.parts(), self.run.detail
+        raw_parts, detail = self._raw_parts, self.run.detail
         parts = tuple(
             Part(
                 steps,
@@ -66,8 +72,13 @@ class NativeReader:
         }
         return {device: points[points["time"] != 0] for device, points in curves.items()}
 
-    def communication(self) -> Communication:
-        return Communication()
+    def communication(self, log: Raw | None = None) -> Communication:
+        """From the live engine's log, unless another is given."""
+        log = log or _core.read_collectives()
+        if not log[0] or self.owner is not None:
+            return Communication()
+        start, end = self._raw_parts[0][0], self._raw_parts[-1][1]
+        return from_engine(log, self.recording.names(), start, end)
 
     def shortage(
         self, raw: tuple[int, int, int, int, int, tuple[str, str, int], bytes], start: int

@@ -170,7 +170,7 @@ def read(file: io.BufferedReader, path: Path) -> Snapshot:
         replayed = _core.read_trace(
             _chunks(file, advance).__next__, MAX_EVENT_BYTES, spill.descriptor
         )
-    recording, shortage, timeline, found, members, indices, process, base, shift = replayed
+    recording, shortage, timeline, log, found, members, indices, process, base, shift = replayed
     with contextlib.closing(recording):
         head = _decode_head(members)
         tallies = dict(zip(_core.TALLIES, recording.tallies(), strict=True))
@@ -199,5 +199,6 @@ def read(file: io.BufferedReader, path: Path) -> Snapshot:
             notes=(*lacks, *_oddities(found)),
             shortage=reader.shortage(shortage, start),
             timeline=(Piece(start, end, start, events, spill if spilled else None, spilled),),
+            communication=reader.communication(log),
         )
     return own_head.restore(snapshot, head.torchprof, bounds, shift) if head.torchprof else snapshot

@@ -1,0 +1,73 @@
+// Carries a collective's group, phase and time from the operator that issues it to the backend's
+// range, which gloo runs later and on another thread. torch takes its debug info along there.
+#ifndef TP_BRIDGE_COLLECTIVES_H
+#define TP_BRIDGE_COLLECTIVES_H
+
+#include "core/entrance.h"
+
+#include <ATen/record_function.h>
+#include <c10/util/ThreadLocalDebugInfo.h>
+
+#include <cstring>
+
+// ProcessGroup's header would triple the time to compile, and a build may lack these two.
+#define TP_GROUP_GETTER(name, symbol)                                                              \
+    __attribute__((weak, visibility("default"))) const std::string &name(                          \
+        const void *group) __asm__("_ZNK4c10d12ProcessGroup12" symbol "B5cxx11Ev")
+TP_GROUP_GETTER(torch_group_name, "getGroupName");
+TP_GROUP_GETTER(torch_group_purpose, "getGroupDesc");
+
+namespace collectives {
+
+struct Issue final : c10::DebugInfoBase {
+    std::string group;
+    tp_issue facts{};
+};
+
+// There are few slots, and only torch's own C++ tests use this one.
+#define TP_ISSUE_SLOT c10::DebugInfoKind::TEST_INFO_2
+
+struct Issuing final : at::ObserverContext {
+    explicit Issuing(std::shared_ptr<Issue> issue) : guard(TP_ISSUE_SLOT, std::move(issue)) {}
+    c10::DebugInfoGuard guard;
+};
+
+inline std::string describe_group(const c10::IValue &value) {
+    if (torch_group_name == nullptr || torch_group_purpose == nullptr) {
+        return "";
+    }
+    try {
+        const void *group = value.toObjectRef().getSlot(0).toCapsule().get();
+        return torch_group_purpose(group) + " " + torch_group_name(group);
+    } catch (const std::exception &) {
+        return ""; // it has no backend of torch's
+    }
+}
+
+// Of an operator that has been entered. Its group is the first object among its arguments.
+[[gnu::cold, gnu::noinline]] inline std::unique_ptr<at::ObserverContext>
+issue(const tp_entrance *engine, const at::RecordFunction &call) {
+    auto made = std::make_shared<Issue>();
+    if (!engine->issue(&made->facts)) {
+        return nullptr;
+    }
+    for (const c10::IValue &value : call.inputs()) {
+        if (value.isObject()) {
+            made->group = describe_group(value);
+            break;
+        }
+    }
+    made->facts.group = made->group.c_str();
+    return std::make_unique<Issuing>(std::move(made));
+}
+
+inline bool issues(const char *op) { return std::strncmp(op, "c10d::", 6) == 0; }
+
+inline const tp_issue *current_issue() {
+    const auto *found = dynamic_cast<Issue *>(c10::ThreadLocalDebugInfo::get(TP_ISSUE_SLOT));
+    return found == nullptr ? nullptr : &found->facts;
+}
+
+} // namespace collectives
+
+#endif

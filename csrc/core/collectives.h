@@ -1,0 +1,53 @@
+/* The newest collectives of the process: what each was, and when its work ran.
+ *
+ * A collective is one of torch's `gloo:` or `nccl:` ranges. Gloo's is the work itself, on a thread
+ * of its own. NCCL's only launches kernels, whose times come later. */
+#ifndef TP_CORE_COLLECTIVES_H
+#define TP_CORE_COLLECTIVES_H
+
+#include "core/busy.h"
+#include "core/tree.h"
+
+enum { TP_MAX_COLLECTIVES = 1 << 13 };
+
+typedef struct {
+    int64_t issued;     /* when the program asked for it */
+    int64_t start, end; /* of its work; the end is 0 until that is known */
+    int64_t bytes;      /* that this process put in; negative if unknown */
+    int64_t name, group;
+    int64_t phase, device;
+} tp_collective;
+
+typedef struct {
+    tp_collective facts;
+    const tp_node *node; /* of its range; null without one */
+    int64_t opened;
+} tp_collective_slot;
+
+typedef struct {
+    /* While work runs on the host, and until the operator that was running at its end is over,
+     * operators are added to `compute`. */
+    _Atomic bool watching;
+    pthread_mutex_t lock;
+    tp_collective_slot *ring;
+    int64_t count;
+    int64_t forgotten_until; /* those issued by then may be gone */
+    int running;
+    int64_t last_end;
+    tp_busy compute;
+    tp_names *names;
+} tp_collectives;
+
+void tp_collectives_init(tp_collectives *log, tp_names *names);
+void tp_collectives_destroy(tp_collectives *log);
+
+/* The range's name says on which side its work runs, even if a cap took it from the node. */
+void tp_collectives_begin(tp_collectives *log, int64_t now, const tp_name *name,
+                          const tp_node *node, const tp_entry *entry);
+void tp_collectives_end_on_host(tp_collectives *log, const tp_node *node, tp_interval work);
+void tp_collectives_add_compute(tp_collectives *log, const tp_node *op, tp_interval call);
+
+/* A kernel of NCCL that no range launched, as in a graph, is a collective by itself. */
+void tp_collectives_add_kernel(tp_collectives *log, const tp_node *launcher, tp_collective kernel);
+
+#endif

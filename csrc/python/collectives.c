@@ -1,0 +1,76 @@
+/* Reading an engine's collectives, and when each device computed. */
+#include "python/extension.h"
+
+static PyObject *read_compute(int device, const tp_busy *busy) {
+    return Py_BuildValue("iLy#", device, (long long)(busy->forgetful ? busy->horizon : 0),
+                         busy->count ? (const char *)busy->intervals : "",
+                         (Py_ssize_t)(busy->count * sizeof(tp_interval)));
+}
+
+/* Copies under the locks, and makes objects only afterwards: that can run Python code. */
+typedef struct {
+    tp_collective facts[TP_MAX_COLLECTIVES];
+    tp_busy compute[TP_MAX_DEVICES];
+    int64_t count, ever, forgotten_until;
+} log_copy;
+
+static bool copy_busy(tp_busy *copy, const tp_busy *busy) {
+    *copy = (tp_busy){.forgetful = busy->forgetful, .horizon = busy->horizon};
+    if (busy->count && TP_RESERVE(copy->intervals, copy->capacity, busy->count)) {
+        copy->count = busy->count;
+        memcpy(copy->intervals, busy->intervals, busy->count * sizeof(tp_interval));
+    }
+    return copy->count == busy->count;
+}
+
+static bool copy_log(tp_engine *engine, log_copy *copy) {
+    tp_collectives *log = &engine->collectives;
+    pthread_mutex_lock(&log->lock);
+    for (int64_t i = tp_max(0, log->count - TP_MAX_COLLECTIVES); i < log->count; i++) {
+        copy->facts[copy->count++] = log->ring[i % TP_MAX_COLLECTIVES].facts;
+    }
+    copy->ever = log->count;
+    copy->forgotten_until = log->forgotten_until;
+    bool ok = copy_busy(&copy->compute[TP_CPU], &log->compute);
+    pthread_mutex_unlock(&log->lock);
+    pthread_mutex_lock(&engine->gpu.busy_lock);
+    for (int device = TP_CPU + 1; ok && copy->count && device < TP_MAX_DEVICES; device++) {
+        ok = copy_busy(&copy->compute[device], &engine->gpu.busy[device][TP_UNION_COMPUTE]);
+    }
+    pthread_mutex_unlock(&engine->gpu.busy_lock);
+    return ok;
+}
+
+PyObject *tp_read_collectives(tp_engine *engine) {
+    log_copy *copy = calloc(1, sizeof *copy);
+    if (!copy) {
+        return PyErr_NoMemory();
+    }
+    PyObject *compute = copy_log(engine, copy) ? PyList_New(0) : PyErr_NoMemory();
+    for (int device = 0; device < TP_MAX_DEVICES; device++) {
+        if (compute && copy->compute[device].count) {
+            PyObject *item = read_compute(device, &copy->compute[device]);
+            if (!item || PyList_Append(compute, item) < 0) {
+                Py_CLEAR(compute);
+            }
+            Py_XDECREF(item);
+        }
+        tp_busy_free(&copy->compute[device]);
+    }
+    PyObject *result =
+        Py_BuildValue("y#LLN", copy->facts, (Py_ssize_t)(copy->count * sizeof(tp_collective)),
+                      (long long)copy->ever, (long long)copy->forgotten_until, compute);
+    free(copy);
+    return result;
+}
+
+static PyObject *read_collectives(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(unused)) {
+    tp_engine *engine = tp_require_engine();
+    return engine ? tp_read_collectives(engine) : NULL;
+}
+
+int tp_add_collectives(PyObject *module) {
+    static PyMethodDef functions[] = {{"read_collectives", read_collectives, METH_NOARGS, NULL},
+                                      {0}};
+    return PyModule_AddFunctions(module, functions);
+}

@@ -1,0 +1,201 @@
+"""Pairs up the collectives of different ranks, without comparing their clocks.
+
+A collective is known by its step, its kind, and its place among those of that kind in the step.
+It ends on all ranks together, so the rank on which it was shortest came last and only transferred;
+what it took longer on the others was waiting.
+"""
+
+import functools
+import math
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from torchprof.data import table as tables
+from torchprof.data.communication import KIND_STEP, RANK, RANK_STEP, Kind, Rows, Shared
+from torchprof.data.snapshot import Snapshot
+from torchprof.data.table import PHASES, Integers
+
+MAX_SHARED_STEPS = 100
+_BACKWARD = PHASES.index("backward")
+# Between two ranks only, and not in the same order on both.
+_POINT_TO_POINT = re.compile(r"(gloo|nccl):(send|recv|coalesced)|nccl\w*SendRecv")
+
+# Small, since there are thousands for each rank. The step is a position in the rank's own.
+_CALL = np.dtype(
+    [
+        ("time_ns", np.int64),  # negative if unknown
+        ("exposed_ns", np.int64),
+        ("bytes", np.int64),
+        ("step", np.int16),
+        ("phase", np.int8),
+    ]
+)
+
+
+@dataclass(frozen=True)
+class Member:
+    """All that matching needs of one rank."""
+
+    usual: Rows  # one RANK
+    steps: Integers  # the indices of those with collectives, all of which were kept
+    walls_ns: Integers
+    calls: dict[Kind, Rows]
+
+
+def _whole_steps(snapshot: Snapshot) -> tuple[Rows, Integers, Integers, Integers]:
+    """The calls in them, the index of the step of each, and those steps with their wall times."""
+    communication = snapshot.communication
+    calls = communication.calls
+    steps = snapshot.steps[snapshot.steps["start"] >= communication.complete_from]
+    steps = steps[np.argsort(steps["start"])]
+    place = np.searchsorted(steps["start"], calls["issued"], "right") - 1
+    inside = calls["issued"] < np.append(steps["end"], 0)[place]
+    if inside.any():
+        found = steps[place[inside]]
+        indices, first = np.unique(found["index"], return_index=True)
+        walls = (found["end"] - found["start"])[first]
+        # Each cycle or process in a folder may have counted from 0; the first one stands.
+        kept = found["start"] == found["start"][first][np.searchsorted(indices, found["index"])]
+        return calls[inside][kept], found["index"][kept], indices, walls
+    # The ranks leave their first collective together, whenever each of them started.
+    ends = calls["end"][calls["end"] > 0]
+    if len(ends) > 1:
+        calls = calls[calls["end"] != ends[0]]
+    wall = ends.max() - ends[0] if len(ends) > 1 else snapshot.total.wall_ns
+    index = -1 - communication.forgotten  # only ranks that forgot as many are in line
+    return calls, np.full(len(calls), index), np.array([index]), np.array([wall])
+
+
+def _reductions(calls: Rows, kinds: Sequence[Kind], backward_passes: int) -> int:
+    """How often a step's calls reduce the same gradients. Equal layers have equal buckets, so
+    there must be a backward pass for each time."""
+    reduces = np.array(["reduce" in kind.name for kind in kinds])
+    calls = calls[reduces[calls["kind"]] & (calls["phase"] == _BACKWARD)]
+    _, counts = np.unique(calls[["kind", "bytes"]], return_counts=True)
+    return math.gcd(backward_passes, *counts.tolist()) if backward_passes and len(counts) else 1
+
+
+def _usual_step(snapshot: Snapshot, last_calls: Rows) -> Rows:
+    """Of the last parts that have half the steps, which are never warm-up."""
+    usual = np.zeros(1, RANK)
+    usual["rank"] = -1 if snapshot.run.rank is None else snapshot.run.rank
+    steps = passes = 0
+    for part in reversed(snapshot.parts):
+        table = part.table
+        np.add.at(usual["cpu_ns"][0], table["phase"], table["self_ns"])
+        np.add.at(usual["gpu_ns"][0], table["phase"], table["gpu_ns"] - table["comm_ns"])
+        passes += int(table["calls"][table["kind"] == tables.Kind.PHASE].sum())
+        steps += part.steps
+        if steps and 2 * steps >= sum(part.steps for part in snapshot.parts):
+            break
+    for column in ("cpu_ns", "gpu_ns"):
+        usual[column] //= max(steps, 1)
+    kinds = snapshot.communication.kinds
+    usual["reductions"] = _reductions(last_calls, kinds, round(passes / max(steps, 1)))
+    return usual
+
+
+def member(snapshot: Snapshot) -> Member | None:
+    """None without collectives."""
+    if not snapshot.communication.call_rows:
+        return None
+    calls, step, steps, walls = _whole_steps(snapshot)
+    small = np.zeros(len(calls), _CALL)
+    small["time_ns"] = np.where(calls["end"] > 0, calls["end"] - calls["start"], -1)
+    small["step"] = np.searchsorted(steps, step)
+    for column in ("exposed_ns", "bytes", "phase"):
+        small[column] = calls[column]
+    order = np.argsort(step, kind="stable")
+    small, kind = small[order], calls["kind"][order]
+    kinds = snapshot.communication.kinds
+    by_kind = {kinds[index]: small[kind == index] for index in np.unique(kind).tolist()}
+    return Member(_usual_step(snapshot, calls[step == steps[-1]]), steps, walls, by_kind)
+
+
+def _within(one: Member, kind: Kind, steps: Integers) -> Rows:
+    """Its calls in some of its steps, which they then name by their position among those."""
+    position = np.where(np.isin(one.steps, steps), np.searchsorted(steps, one.steps), -1)
+    calls = one.calls[kind].copy()
+    calls["step"] = position[calls["step"]]
+    return calls[calls["step"] >= 0]
+
+
+def _timed_counts(one: Member, kind: Kind, steps: Integers) -> Integers:
+    calls = _within(one, kind, steps)
+    return np.bincount(calls["step"][calls["time_ns"] >= 0], minlength=len(steps))
+
+
+def _agreed_steps(members: Sequence[Member], takers: dict[Kind, list[int]]) -> Integers:
+    """A rank that began in the middle of a step has fewer collectives in it than the others."""
+    steps = functools.reduce(np.intersect1d, (one.steps for one in members))
+    steps = steps[-2 * MAX_SHARED_STEPS :]
+    agreed = np.ones(len(steps), bool)
+    for kind, ranks in takers.items():
+        if not _POINT_TO_POINT.match(kind.name):
+            counts = np.array([_timed_counts(members[rank], kind, steps) for rank in ranks])
+            agreed &= (counts == counts[0]).all(axis=0)
+    return steps[agreed][-MAX_SHARED_STEPS:]
+
+
+def _add_calls(calls: Rows, of_rank: Rows, of_kind: Rows) -> None:
+    step = calls["step"]
+    np.add.at(of_rank["exposed_ns"], (step, calls["phase"]), calls["exposed_ns"])
+    for column, amounts in {
+        "calls": 1,
+        "sized": calls["bytes"] >= 0,
+        "bytes": np.maximum(calls["bytes"], 0),
+        "timed": calls["time_ns"] >= 0,
+        "time_ns": np.maximum(calls["time_ns"], 0),
+        "exposed_ns": calls["exposed_ns"],
+    }.items():
+        np.add.at(of_kind[column], step, np.asarray(amounts, np.int64))
+
+
+def _split(members: dict[int, Member], kind: Kind, steps: Integers, sums: Rows, own: Rows) -> None:
+    def timed(one: Member) -> Rows:
+        calls = _within(one, kind, steps)
+        return calls[calls["time_ns"] >= 0]
+
+    step = timed(next(iter(members.values())))["step"]
+    transfer = np.full(len(step), np.iinfo(np.int64).max)
+    last, total = np.zeros((2, len(step)), np.int64)
+    for rank, one in members.items():
+        times = timed(one)["time_ns"]
+        last[times < transfer] = rank
+        transfer, total = np.minimum(transfer, times), total + times
+    others_wait = (total - len(members) * transfer) // (len(members) - 1)
+    np.add.at(sums["last"], (last, step), 1)
+    np.add.at(sums["delay_ns"], (last, step), others_wait)
+    np.add.at(own["matched"], step, len(members))
+    np.add.at(own["transfer_ns"], step, len(members) * transfer)
+    for rank, one in members.items():
+        # Transfer comes at the end, and so does the time in which there is nothing left to compute.
+        exposed = timed(one)["exposed_ns"]
+        exposed_transfer = np.minimum(exposed, transfer)
+        np.add.at(sums["transfer_ns"][rank], step, exposed_transfer)
+        np.add.at(sums["waiting_ns"][rank], step, exposed - exposed_transfer)
+        np.add.at(own["exposed_transfer_ns"], step, exposed_transfer)
+
+
+def match(members: Sequence[Member]) -> Shared:
+    takers: defaultdict[Kind, list[int]] = defaultdict(list)
+    for rank, one in enumerate(members):
+        for kind in one.calls:
+            takers[kind].append(rank)
+    steps = _agreed_steps(members, takers)
+    by_rank = np.zeros((len(members), len(steps)), RANK_STEP)
+    by_kind = np.zeros((len(takers), len(steps)), KIND_STEP)
+    for sums, one in zip(by_rank, members, strict=True):
+        sums["wall_ns"] = one.walls_ns[np.searchsorted(one.steps, steps)]
+    for own, (kind, ranks) in zip(by_kind, takers.items(), strict=True):
+        own["ranks"] = len(ranks)
+        for rank in ranks:
+            _add_calls(_within(members[rank], kind, steps), by_rank[rank], own)
+        if len(ranks) > 1 and not _POINT_TO_POINT.match(kind.name):
+            _split({rank: members[rank] for rank in ranks}, kind, steps, by_rank, own)
+    usual = b"".join(one.usual.tobytes() for one in members)
+    return Shared(tuple(steps.tolist()), tuple(takers), usual, by_rank.tobytes(), by_kind.tobytes())
