@@ -25,7 +25,7 @@ MEMORY_KINDS: tuple[str, ...]
 STALLS: tuple[str, ...]
 IDLE_CAUSES: tuple[str, ...]
 LOW_BITS: int
-MAX_COLLECTIVES: Final[int]
+MAX_COLLECTIVES: int
 MAX_STEPS: int
 MAX_SHAPES_PER_OP: int
 MAX_REGIONS_PER_PARENT: int

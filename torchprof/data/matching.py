@@ -86,7 +86,7 @@ def _usual_step(snapshot: Snapshot, last_calls: Rows) -> Rows:
     steps = passes = 0
     for part in reversed(snapshot.parts):
         table = part.table
-        np.add.at(usual["cpu_ns"][0], table["phase"], table["self_ns"])
+        np.add.at(usual["cpu_ns"][0], table["phase"], table["cpu_ns"])
         np.add.at(usual["gpu_ns"][0], table["phase"], table["gpu_ns"] - table["comm_ns"])
         passes += int(table["calls"][table["kind"] == tables.Kind.PHASE].sum())
         steps += part.steps

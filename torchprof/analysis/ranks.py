@@ -1,0 +1,173 @@
+"""Which rank is late, in which phase, and what the collectives cost. Figures are of a mean step."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from torchprof.data import matching
+from torchprof.data.communication import Kind, Rows, Shared
+from torchprof.data.snapshot import Snapshot
+from torchprof.data.table import PHASES
+
+SMALLEST_LEAD = 0.15  # equal ranks differ by a tenth
+SMALLEST_SHARE = 0.05  # of the step
+
+
+@dataclass(frozen=True)
+class Collective:
+    """Of one rank that takes part, as a mean. A figure is None where it is unknown."""
+
+    name: str
+    group: str  # empty if unknown
+    groups: int  # that have this purpose
+    calls: float
+    bytes: float | None
+    time_us: float | None
+    exposed_us: float | None
+    waiting_us: float | None
+    transfer_us: float | None
+    exposed_transfer_us: float | None
+
+
+@dataclass(frozen=True)
+class Rank:
+    """The four times add up to its step: the last three are those with no computing beside them."""
+
+    rank: int | None
+    working_us: float
+    waiting_us: float
+    transfer_us: float
+    unmatched_us: float  # such as sends and receives
+    last_pct: float  # of the matched collectives that it took part in
+    delay_us: float  # what the others waited for it, as a mean
+    slowest_pct: float  # of the steps
+    reductions: int  # of the same gradients
+
+    @property
+    def exposed_us(self) -> float:
+        return self.waiting_us + self.transfer_us + self.unmatched_us
+
+
+@dataclass(frozen=True)
+class Comparison:
+    steps: int  # 0: the figures are of the whole recording, which has no step that was kept whole
+    step_us: float
+    matched: bool
+    collectives: list[Collective]  # costliest first
+    ranks: list[Rank]  # the one that works longest first
+    late_phase: str | None  # where the first loses most against the second
+
+
+class NoSharedStepsError(Exception):
+    pass
+
+
+def _shared(snapshot: Snapshot) -> Shared | None:
+    one = matching.member(snapshot)
+    return matching.match([one]) if one else snapshot.communication.shared
+
+
+def _collective(name: str, groups: list[str], sums: Rows) -> Collective:
+    total = {column: sum(sums[column].ravel().tolist()) for column in sums.dtype.names or ()}
+
+    def mean(amount: float, known: bool) -> float | None:
+        return amount / max(total["ranks"], 1) if known else None
+
+    timed, matched = total["timed"] > 0, total["matched"] == total["timed"] > 0
+    purpose, _, label = groups[0].rpartition(" ")
+    return Collective(
+        name=name,
+        group=label if purpose in ("", "undefined") else purpose,
+        groups=len(groups),
+        calls=total["calls"] / max(total["ranks"], 1),
+        bytes=mean(total["bytes"], total["sized"] == total["calls"]),
+        time_us=mean(total["time_ns"] / 1e3, timed),
+        exposed_us=mean(total["exposed_ns"] / 1e3, timed),
+        waiting_us=mean((total["time_ns"] - total["transfer_ns"]) / 1e3, matched),
+        transfer_us=mean(total["transfer_ns"] / 1e3, matched),
+        exposed_transfer_us=mean(total["exposed_transfer_ns"] / 1e3, matched),
+    )
+
+
+def _collectives(kinds: tuple[Kind, ...], sums: Rows) -> list[Collective]:
+    """The groups of one dimension of a device mesh share a purpose, and so a line."""
+    alike: defaultdict[tuple[str, str], list[int]] = defaultdict(list)
+    for index, kind in enumerate(kinds):
+        purpose = kind.group.rpartition(" ")[0]
+        if sums["calls"][index].any():
+            alike[kind.name, kind.group if purpose in ("", "undefined") else purpose].append(index)
+    found = [
+        _collective(name, [kinds[index].group for index in indices], sums[indices])
+        for (name, _), indices in alike.items()
+    ]
+    return sorted(found, key=lambda one: (-(one.time_us or 0), -(one.bytes or 0)))
+
+
+def _late_phase(usual: Rows, sums: Rows) -> str:
+    """Of the first of two ranks. What no phase covers, such as sleeping, is `other`."""
+    exposed = sums["exposed_ns"].mean(axis=1)
+    working = sums["wall_ns"].mean(axis=1) - exposed.sum(axis=1)
+    on_host = np.maximum(usual["cpu_ns"] - exposed, 0)
+    on_host[:, 0] = working - on_host[:, 1:].sum(axis=1)
+    leads, gpu_leads = (times[0] - times[1] for times in (on_host, usual["gpu_ns"]))
+    # A host waits for its GPU anywhere, so its times count only if the GPU's explain too little.
+    if gpu_leads.sum() > (working[0] - working[1]) / 2:
+        leads = gpu_leads
+    return PHASES[int(leads.argmax())]
+
+
+def _ranks(usual: Rows, sums: Rows, working: NDArray[np.int64], matched: float) -> list[Rank]:
+    def mean_us(amounts: NDArray[np.int64]) -> list[float]:
+        means: list[float] = (amounts.mean(axis=1) / 1e3).tolist()
+        return means
+
+    unmatched = sums["exposed_ns"].sum(axis=2) - sums["waiting_ns"] - sums["transfer_ns"]
+    columns = (
+        [None if rank < 0 else rank for rank in usual["rank"].tolist()],
+        *map(mean_us, (working, sums["waiting_ns"], sums["transfer_ns"], unmatched)),
+        (100 * sums["last"].sum(axis=1) / max(matched, 1)).tolist(),
+        mean_us(sums["delay_ns"]),
+        (100 * (working == working.max(axis=0)).mean(axis=1)).tolist(),
+        usual["reductions"].tolist(),
+    )
+    return [Rank(*figures) for figures in zip(*columns, strict=True)]
+
+
+def compare_ranks(snapshot: Snapshot) -> Comparison | None:
+    """Of a snapshot without its warm-up; None without collectives."""
+    shared = _shared(snapshot)
+    if shared is None or not len(shared.ranks):
+        return None
+    steps = np.array(shared.steps, np.int64)
+    first = snapshot.steps["index"].min() if snapshot.warmup_steps and len(snapshot.steps) else 0
+    kept = (steps >= first) | (steps < 0)
+    if not kept.any():
+        if len(steps):  # there were only those of the start, such as DDP's broadcast
+            return None
+        raise NoSharedStepsError("no step has the same collectives on all ranks")
+    by_kind, sums = shared.by_kind[:, kept], shared.by_rank[:, kept]
+    working = sums["wall_ns"] - sums["exposed_ns"].sum(axis=2)
+    order = np.argsort(-working.mean(axis=1), kind="stable")
+    usual, sums = shared.ranks[order], sums[order]
+    matched = float(by_kind["matched"].sum() / len(usual))
+    return Comparison(
+        steps=int(np.count_nonzero(steps[kept] >= 0)),
+        step_us=float(sums["wall_ns"].mean() / 1e3),
+        matched=matched > 0 and len(usual) > 1,
+        collectives=_collectives(shared.kinds, by_kind),
+        ranks=_ranks(usual, sums, working[order], matched),
+        late_phase=_late_phase(usual[:2], sums[:2]) if len(usual) > 1 else None,
+    )
+
+
+def late_rank(found: Comparison) -> Rank | None:
+    """The one that works clearly longer than any other, in most steps, and holds them up most."""
+    if not found.matched:
+        return None
+    slowest, second = found.ranks[:2]
+    lead_us = slowest.working_us - second.working_us
+    clear = lead_us > max(SMALLEST_LEAD * second.working_us, SMALLEST_SHARE * found.step_us)
+    holds_up = slowest.delay_us > max(rank.delay_us for rank in found.ranks[1:])
+    return slowest if clear and holds_up and slowest.slowest_pct > 50 else None
