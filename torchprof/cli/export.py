@@ -23,24 +23,39 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def _write_table(options: argparse.Namespace) -> None:
+    """Rank by rank, since a merged profile of many does not tell them all apart."""
+    from torchprof.data import loading
+    from torchprof.data.files import printable_name
+    from torchprof.views import flat
+
+    job = loading.Job(options.path) if loading.is_job(options.path) else None
+    ranks = job.ranks() if job else [loading.read(options.path)]
+    if options.format == "csv":
+        flat.write_csv(ranks, options.output)
+    else:
+        run = job.name if job else printable_name(Path(options.path).name.removesuffix(".tprof"))
+        flat.write_parquet(ranks, run, options.output)
+    for note in job.notes if job else ():
+        say(note)
+
+
 @warnings_as_lines()
 def main(options: argparse.Namespace) -> int:
     from torchprof.result import load
-    from torchprof.views import flat
 
     if options.steps and options.format != "chrome":
         raise ValueError("--steps needs --format chrome: the other formats hold sums of all steps")
-    profile = load(options.path)
-    if Path(options.output).exists() and Path(options.output).samefile(options.path):
+    output = Path(options.output)
+    if output.exists() and Path(options.path).exists() and output.samefile(options.path):
         raise ValueError(f"{options.output} is the profile itself; name another file with -o")
     if options.format == "chrome":
-        profile.export_chrome_trace(options.output, options.steps)
+        load(options.path).export_chrome_trace(options.output, options.steps)
     elif options.format == "stacks":
+        profile = load(options.path)
         on_gpu = bool(profile.summary.gpu_time_us)
         profile.export_stacks(options.output, f"self_{'device' if on_gpu else 'cpu'}_time_total")
         say(f"the weights are microseconds of {'GPU' if on_gpu else 'CPU'} time")
-    elif options.format == "csv":
-        flat.write_csv(profile._snapshot, options.output)
     else:
-        flat.write_parquet(profile._snapshot, options.output)
+        _write_table(options)
     return 0

@@ -47,7 +47,7 @@ class Shared(msgspec.Struct, frozen=True):
     """Sums over each of the steps that all ranks kept whole. A negative index stands for a
     recording without such steps, from the end of its first collective to that of its last."""
 
-    steps: tuple[Annotated[int, msgspec.Meta(gt=-(1 << 63), lt=1 << 63)], ...]
+    steps: tuple[Annotated[int, msgspec.Meta(ge=-(1 << 62), le=1 << 62)], ...]
     kinds: tuple[Kind, ...]
     rank_rows: bytes
     rank_step_rows: bytes

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import itertools
 import re
 from collections.abc import Iterable, Mapping
 
@@ -29,21 +30,26 @@ def write_records(
         writer.writerows(map(_inert, row.values()) for row in table)
 
 
-def write_csv(snapshot: Snapshot, path: PathLike) -> None:
-    write_records(COLUMNS, flat_table(snapshot), path)
+def write_csv(ranks: Iterable[Snapshot], path: PathLike) -> None:
+    write_records(COLUMNS, itertools.chain.from_iterable(map(flat_table, ranks)), path)
 
 
-def write_parquet(snapshot: Snapshot, path: PathLike) -> None:
+def write_parquet(ranks: Iterable[Snapshot], run: str, path: PathLike) -> None:
+    """With one row group for each rank, so that only one is in memory."""
     try:
         import pyarrow
         import pyarrow.parquet
     except ImportError as error:
         raise ValueError(f"Parquet needs pyarrow ({error}); pip install pyarrow") from None
     # The types are fixed, so that files agree even where a column is empty.
-    types = dict.fromkeys(COLUMNS, pyarrow.int64())
+    types = {"run": pyarrow.string(), "host": pyarrow.string()}
+    types |= dict.fromkeys(COLUMNS, pyarrow.int64())
     types |= {key: pyarrow.string() for key in KEYS if key not in ("thread", "rank")}
     types |= dict.fromkeys(("cpu_time_us", "gpu_time_us"), pyarrow.float64())
     types |= dict.fromkeys(("flops", "bytes_moved"), pyarrow.decimal128(38, 0))  # past 64 bits
-    table = pyarrow.Table.from_pylist(flat_table(snapshot), pyarrow.schema(types))
-    with replacing(path) as file:
-        pyarrow.parquet.write_table(table, file)
+    schema = pyarrow.schema(types)
+    with replacing(path) as file, pyarrow.parquet.ParquetWriter(file, schema) as writer:
+        for snapshot in ranks:
+            source = {"run": run, "host": snapshot.run.host or None}
+            rows = [source | row for row in flat_table(snapshot)]
+            writer.write_table(pyarrow.Table.from_pylist(rows, schema))
