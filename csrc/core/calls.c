@@ -109,7 +109,7 @@ static inline void finish(tp_thread *thread, tp_frame *frame, int64_t now, bool 
         if (frame->flags & TP_FRAME_WAITS) {
             tp_backward_end_call(thread);
         } else if (frame->flags & TP_FRAME_TRANSFERS) {
-            tp_collectives_end_on_host(&thread->engine->collectives, frame->node,
+            tp_collectives_end_on_host(&thread->engine->collectives, frame->name,
                                        (tp_interval){frame->start, now});
         } else {
             tp_engine_add_pause(thread->engine, TP_PAUSE_COMPILING, frame->start, now);

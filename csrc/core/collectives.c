@@ -72,12 +72,16 @@ void tp_collectives_begin(tp_collectives *log, int64_t now, const tp_name *name,
     pthread_mutex_unlock(&log->lock);
 }
 
-void tp_collectives_end_on_host(tp_collectives *log, const tp_node *node, tp_interval work) {
+/* Not by its node: the range of a send outlives the operator around it, and so moves. */
+void tp_collectives_end_on_host(tp_collectives *log, const tp_name *name, tp_interval work) {
     pthread_mutex_lock(&log->lock);
-    tp_collective *facts = find(log, node, work.start);
-    if (facts) {
-        facts->start = work.start;
-        facts->end = work.end;
+    for (int64_t i = log->count; i-- > tp_max(0, log->count - TP_MAX_COLLECTIVES);) {
+        tp_collective_slot *slot = &log->ring[i % TP_MAX_COLLECTIVES];
+        if (slot->opened == work.start && slot->facts.name == name->id && !slot->facts.end) {
+            slot->facts.start = work.start;
+            slot->facts.end = work.end;
+            break;
+        }
     }
     log->running--;
     log->last_end = tp_max(log->last_end, work.end);
@@ -91,11 +95,18 @@ static const tp_node *enclosing_range(const tp_node *node, tp_role role) {
     return node;
 }
 
+/* The range of a send or a receive stays open on the program's own thread. */
+static bool is_part_of_transfer(const tp_node *op) {
+    const tp_node *range = enclosing_range(op, TP_ROLE_HOST_TRANSFER);
+    return range && !tp_starts_with(range->label.name->text, "gloo:send") &&
+           !tp_starts_with(range->label.name->text, "gloo:recv");
+}
+
 void tp_collectives_add_compute(tp_collectives *log, const tp_node *op, tp_interval call) {
     /* Others, such as wait_tensor, may only be waiting. */
     bool computes = tp_starts_with(op->label.name->text, "aten::") &&
                     !tp_starts_with(op->parent->label.name->text, "aten::");
-    if (!computes || enclosing_range(op, TP_ROLE_HOST_TRANSFER)) {
+    if (!computes || is_part_of_transfer(op)) {
         return;
     }
     int64_t gain = 0;

@@ -44,7 +44,7 @@ void tp_collectives_destroy(tp_collectives *log);
 /* The range's name says on which side its work runs, even if a cap took it from the node. */
 void tp_collectives_begin(tp_collectives *log, int64_t now, const tp_name *name,
                           const tp_node *node, const tp_entry *entry);
-void tp_collectives_end_on_host(tp_collectives *log, const tp_node *node, tp_interval work);
+void tp_collectives_end_on_host(tp_collectives *log, const tp_name *name, tp_interval work);
 void tp_collectives_add_compute(tp_collectives *log, const tp_node *op, tp_interval call);
 
 /* A kernel of NCCL that no range launched, as in a graph, is a collective by itself. */

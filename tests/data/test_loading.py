@@ -218,7 +218,12 @@ def test_cycles_add_up_in_order_and_strays_are_passed_over(tmp_path):
 def test_bad_folders(tmp_path):
     with pytest.raises(torchprof.ProfileFileError, match=r"no \.tprof file and no trace"):
         torchprof.load(tmp_path)
-    write_rank(tmp_path / "0.json", 0, [1])
     (tmp_path / "1.json").write_text(TEXT[:200])
     with pytest.raises(torchprof.ProfileFileError, match=r"1\.json: it is cut short"):
         torchprof.load(tmp_path)
+    with pytest.raises(torchprof.ProfileFileError, match=r"x\*: it has no \.tprof file"):
+        torchprof.load(tmp_path / "x*")
+    write_rank(tmp_path / "0.json", 0, [1])
+    *_, damaged, missing = torchprof.load(tmp_path).quality.notes
+    assert damaged.startswith("1.json is left out: it is cut short")
+    assert missing == "nothing was read of rank 1, of 2 in all"

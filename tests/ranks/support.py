@@ -10,7 +10,14 @@ from tests.support import ROOT
 def torchrun(*command, cwd):
     rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     result = subprocess.run(
-        [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", *rendezvous, *command],
+        [
+            sys.executable,
+            "-m",
+            "torch.distributed.run",
+            "--nproc-per-node=2",
+            *rendezvous,
+            *command,
+        ],
         env={**os.environ, "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
         | {"CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": str(ROOT)},
         cwd=cwd,

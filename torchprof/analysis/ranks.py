@@ -42,7 +42,6 @@ class Rank:
     unmatched_us: float  # such as sends and receives
     last_pct: float  # of the matched collectives that it took part in
     delay_us: float  # what the others waited for it, as a mean
-    slowest_pct: float  # of the steps
     reductions: int  # of the same gradients
 
     @property
@@ -58,6 +57,7 @@ class Comparison:
     collectives: list[Collective]  # costliest first
     ranks: list[Rank]  # the one that works longest first
     late_phase: str | None  # where the first loses most against the second
+    usual_lead_us: float  # of the first over the second: the median of the steps
 
 
 class NoSharedStepsError(Exception):
@@ -129,7 +129,6 @@ def _ranks(usual: Rows, sums: Rows, working: NDArray[np.int64], matched: float) 
         *map(mean_us, (working, sums["waiting_ns"], sums["transfer_ns"], unmatched)),
         (100 * sums["last"].sum(axis=1) / max(matched, 1)).tolist(),
         mean_us(sums["delay_ns"]),
-        (100 * (working == working.max(axis=0)).mean(axis=1)).tolist(),
         usual["reductions"].tolist(),
     )
     return [Rank(*figures) for figures in zip(*columns, strict=True)]
@@ -159,6 +158,7 @@ def compare_ranks(snapshot: Snapshot) -> Comparison | None:
         collectives=_collectives(shared.kinds, by_kind),
         ranks=_ranks(usual, sums, working[order], matched),
         late_phase=_late_phase(usual[:2], sums[:2]) if len(usual) > 1 else None,
+        usual_lead_us=float(np.median(working[order[0]] - working[order[:2][-1]]) / 1e3),
     )
 
 
@@ -167,7 +167,7 @@ def late_rank(found: Comparison) -> Rank | None:
     if not found.matched:
         return None
     slowest, second = found.ranks[:2]
-    lead_us = slowest.working_us - second.working_us
+    lead_us = min(slowest.working_us - second.working_us, found.usual_lead_us)
     clear = lead_us > max(SMALLEST_LEAD * second.working_us, SMALLEST_SHARE * found.step_us)
     holds_up = slowest.delay_us > max(rank.delay_us for rank in found.ranks[1:])
-    return slowest if clear and holds_up and slowest.slowest_pct > 50 else None
+    return slowest if clear and holds_up else None

@@ -139,11 +139,15 @@ class Job:
         if (more := len(self._errors) - NAMED_FILES) > 0:
             self.notes.append(f"{more:,} more files cannot be read, and are left out")
         if mixed:
-            self.notes.append("files of different processes have the same rank, or none, and are added up")
+            self.notes.append(
+                "files of different processes have the same rank, or none, and are added up"
+            )
         bounds = [-1, *(rank for rank in found if rank < world_size), world_size]
         gaps = [range(low + 1, high) for low, high in itertools.pairwise(bounds) if low + 1 < high]
         if gaps:
-            self.notes.append(f"nothing was read of {ranks.name_runs(gaps)}, of {world_size:,} in all")
+            self.notes.append(
+                f"nothing was read of {ranks.name_runs(gaps)}, of {world_size:,} in all"
+            )
 
 
 def _rank(run: Run) -> int:

@@ -208,7 +208,9 @@ class _Merger:
             "slowest rank's and the peak is the fullest's"
         ]
         if self._steps is None:
-            notes.append("the ranks recorded different steps; those of the one with most are listed")
+            notes.append(
+                "the ranks recorded different steps; those of the one with most are listed"
+            )
         if pooled := self._trees.pooled:
             shapes = " or shapes" * self._trees.without_shapes
             notes.append(f"the rows of {name_ranks(pooled)} are added up, with no rank{shapes}")
