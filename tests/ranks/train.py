@@ -15,18 +15,30 @@ import torchprof
 
 
 def record(name, step, steps, **options):
-    """Also saves each step's microseconds, by a clock of its own."""
     for _ in range(2):
         step()
-    dist.barrier()
-    times = []
     with torchprof.Profiler(output=f"{name}/{{rank}}.tprof", **options) as profiler:
         for _ in range(steps):
-            start = time.perf_counter()
             step()
             profiler.step()
-            times.append(1e6 * (time.perf_counter() - start))
-    Path(name, f"{dist.get_rank()}.times").write_text(json.dumps(times))
+
+
+def take_turns(steps, **cases):
+    """So that the machine's other work hits all alike. It also times each step by its own clock."""
+    profilers = {name: torchprof.Profiler(timeline="off") for name in cases}
+    times = {name: [] for name in cases}
+    for turn in range(-2, steps):
+        for name, step in cases.items():
+            dist.barrier()
+            with profilers[name] if turn >= 0 else contextlib.nullcontext() as profiler:
+                start = time.perf_counter()
+                step()
+                if profiler:
+                    times[name].append(1e6 * (time.perf_counter() - start))
+                    profiler.step()
+    for name, profiler in profilers.items():
+        profiler.profile.save(f"{name}/{dist.get_rank()}.tprof")
+        Path(name, f"{dist.get_rank()}.times").write_text(json.dumps(times[name]))
 
 
 def sleeping():
@@ -91,15 +103,21 @@ def overlapped():
 
 def straggler():
     model = DistributedDataParallel(nn.Sequential(*(nn.Linear(256, 256) for _ in range(4))))
-    for name, factor in (("uneven", 8), ("even", 1)):
-        batch = torch.randn(1024 * (factor if dist.get_rank() == 1 else 1), 256)
-        record(name, lambda batch=batch: accumulate(model, batch, 1, True), 30)
+    even, uneven = torch.randn(1024, 256), torch.randn(1024 * (8 if dist.get_rank() else 1), 256)
+    take_turns(
+        40,
+        uneven=lambda: accumulate(model, uneven, 1, True),
+        even=lambda: accumulate(model, even, 1, True),
+    )
 
 
 def exposed():
-    model, batch = DistributedDataParallel(nn.Linear(2048, 2048)), torch.randn(64, 2048)
-    for name, sync_each in (("sync_each", True), ("no_sync", False)):
-        record(name, lambda sync_each=sync_each: accumulate(model, batch, 64, sync_each), 6)
+    model, batch = DistributedDataParallel(nn.Linear(2048, 2048)), torch.randn(16, 2048)
+    take_turns(
+        8,
+        sync_each=lambda: accumulate(model, batch, 64, True),
+        no_sync=lambda: accumulate(model, batch, 64, False),
+    )
 
 
 if __name__ == "__main__":

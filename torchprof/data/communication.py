@@ -28,13 +28,18 @@ RANK = np.dtype(
 # Waiting and transfer are parts of the exposed time. The rank was the last into `last` collectives,
 # in which the others waited `delay_ns`, as a mean.
 RANK_STEP = np.dtype(
-    integer_fields(("wall_ns", "waiting_ns", "transfer_ns", "last", "delay_ns")).descr
-    + [("exposed_ns", *_BY_PHASE)]
+    [
+        *integer_fields(("wall_ns", "waiting_ns", "transfer_ns", "last", "delay_ns")).descr,
+        ("exposed_ns", *_BY_PHASE),
+    ]
 )
 # Sums over the kind's ranks. Calls are `sized` if their bytes are known, `timed` if their work was
 # seen, and `matched` if it was seen on several ranks.
 KIND_STEP = integer_fields(
-    "ranks calls sized bytes timed time_ns exposed_ns matched transfer_ns exposed_transfer_ns".split()  # noqa: SIM905
+    (
+        *("ranks", "calls", "sized", "bytes", "timed", "time_ns", "exposed_ns"),
+        *("matched", "transfer_ns", "exposed_transfer_ns"),
+    )
 )
 
 

@@ -1,4 +1,4 @@
-"""Findings that take several ranks: one that holds the others up, and transfer that nothing hides."""
+"""A rank that holds the others up, and transfer that no computing hides."""
 
 from torchprof.analysis.findings.finding import SMALLEST_SHARE, Finding, NotCheckedError
 from torchprof.analysis.ranks import Comparison, NoSharedStepsError, compare_ranks, late_rank
@@ -27,7 +27,8 @@ def _compared(snapshot: Snapshot) -> Comparison:
 
 
 def _ms(microseconds: float) -> str:
-    return f"{microseconds / 1e3:,.{0 if microseconds >= 1e5 else 1 if microseconds >= 1e3 else 3}f} ms"
+    decimals = 0 if microseconds >= 1e5 else 1 if microseconds >= 1e3 else 3
+    return f"{microseconds / 1e3:,.{decimals}f} ms"
 
 
 def _each_step(snapshot: Snapshot, found: Comparison, microseconds: float) -> float:
