@@ -1,29 +1,9 @@
 #include "core/recording.h"
 
+#include "core/open_time.h"
+
 #include <stdlib.h>
 #include <string.h>
-
-/* A thread in a long call has not charged that time yet. */
-static void add_open_time(tp_mark *mark, tp_thread *thread) {
-    enum { ATTEMPTS = 4 };
-    for (int attempt = 0; attempt < ATTEMPTS; attempt++) {
-        int64_t since = atomic_load(&thread->since);
-        tp_node *node = atomic_load(&thread->running);
-        if (!node || node->id >= mark->nodes) {
-            return;
-        }
-        int64_t charged = atomic_load(&node->counters[TP_COUNTER_SELF_NS]);
-        if (since == atomic_load(&thread->since)) {
-            int64_t ended = TP_LOAD(&thread->first_letter_time);
-            int64_t open = (ended ? tp_min(ended, mark->time) : mark->time) - since;
-            if (node->label.kind == TP_KIND_PHASE) {
-                open -= TP_LOAD(&thread->lent_ns);
-            }
-            mark->counters[node->id][TP_COUNTER_SELF_NS] = charged + tp_max(0, open);
-            return;
-        }
-    }
-}
 
 static bool copy_counters(tp_engine *engine, tp_mark *mark) {
     mark->nodes = TP_ACQUIRE(&engine->forest.count);
@@ -39,7 +19,12 @@ static bool copy_counters(tp_engine *engine, tp_mark *mark) {
     }
     uint32_t threads = TP_ACQUIRE(&engine->thread_count);
     for (uint32_t i = 0; i < threads; i++) {
-        add_open_time(mark, engine->threads[i]);
+        int64_t self_ns = 0;
+        const tp_node *node =
+            tp_running_node(engine->threads[i], mark->nodes, mark->time, &self_ns);
+        if (node) {
+            mark->counters[node->id][TP_COUNTER_SELF_NS] = self_ns;
+        }
     }
     return true;
 }
@@ -111,6 +96,12 @@ tp_recording *tp_recording_open(tp_engine *engine, int64_t now, tp_step_source w
     return recording;
 }
 
+void tp_recording_keep_slow_steps(tp_recording *recording) {
+    pthread_mutex_lock(&recording->engine->recordings_lock);
+    tp_slow_steps_init(&recording->slow, recording->engine, recording->steps.start);
+    pthread_mutex_unlock(&recording->engine->recordings_lock);
+}
+
 void tp_recording_close(tp_recording *recording) {
     tp_engine *engine = recording->engine;
     pthread_mutex_lock(&engine->recordings_lock);
@@ -119,6 +110,7 @@ void tp_recording_close(tp_recording *recording) {
     TP_UNLINK(engine->gpu.steps, &recording->steps);
     pthread_mutex_unlock(&engine->gpu.lock);
     tp_ledger_remove_curve(&engine->ledger, &recording->curve);
+    tp_slow_steps_destroy(&recording->slow);
     pop_marks(recording, 0);
     pthread_mutex_unlock(&engine->recordings_lock);
     tp_curve_destroy(&recording->curve);
@@ -156,15 +148,20 @@ static void end_step(tp_recording *recording, int64_t now, tp_step_source source
         tp_steps_reopen(&recording->steps);
     }
     tp_steps_finish(&recording->steps, now, cpu_bytes, gpu_bytes);
+    int64_t steps = recording->steps.finished;
+    tp_step step = *tp_steps_at(&recording->steps, steps - 1);
     pthread_mutex_unlock(&engine->gpu.lock);
 
+    if (stronger) {
+        tp_slow_steps_rewind(&recording->slow);
+    }
+    tp_slow_steps_judge(&recording->slow, steps - 1, &step);
     recording->stale_marks |= stronger;
-    if (recording->frozen) {
+    if (recording->frozen || recording->in_one_part) {
         return;
     }
     pop_marks(recording, recording->stale_marks ? 1 : TP_MAX_MARKS);
     recording->stale_marks = false;
-    int64_t steps = recording->steps.finished;
     if (steps < (1 << TP_WARMUP_MARKS) && (steps & (steps - 1)) == 0) {
         if (recording->marks[recording->mark_count - 1]->steps == steps) {
             pop_marks(recording, recording->mark_count - 1);

@@ -4,6 +4,7 @@
 
 #include "core/engine.h"
 #include "core/ledger_marks.h"
+#include "core/slow_steps.h"
 
 /* There are marks at the start, after steps 1, 2, 4 ... 64, and where it was last read to. The
  * parts between them let a reader choose how much was warm-up. */
@@ -32,9 +33,11 @@ typedef struct tp_recording {
     size_t mark_count;
     bool frozen;      /* the last mark is an end that is being read to, so marks stay as they are */
     bool stale_marks; /* they are at boundaries that were discarded */
+    bool in_one_part; /* it has no warm-up to choose */
     tp_step_source step_source;
     uint64_t step_maker; /* which module or optimizer ends steps; 0 until one is seen */
     tp_steps steps;
+    tp_slow_steps slow;
     tp_curve curve;
     int64_t tallies_at_start[TP_TALLY_COUNT];
 } tp_recording;
@@ -49,6 +52,9 @@ typedef struct {
 /* Null without memory. Steps from sources weaker than `weakest` are ignored. */
 tp_recording *tp_recording_open(tp_engine *engine, int64_t now, tp_step_source weakest);
 void tp_recording_close(tp_recording *recording);
+
+/* Once, before the first step. */
+void tp_recording_keep_slow_steps(tp_recording *recording);
 
 void tp_recording_step(tp_recording *recording, int64_t now);
 

@@ -17,6 +17,7 @@ static struct {
     PyFunctionObject *function;
     vectorcallfunc original;
     PyObject *namer;
+    PyObject *watcher; /* of outermost calls, with or without an engine */
     tp_map known;
     size_t next_sweep;
 } hook = {.next_sweep = FIRST_SWEEP};
@@ -111,8 +112,8 @@ static bool introduce(PyObject *module) {
     return result != NULL;
 }
 
-static PyObject *call_module(PyObject *function, PyObject *const *args, size_t flagged_count,
-                             PyObject *keyword_names) {
+static PyObject *call_recorded(PyObject *function, PyObject *const *args, size_t flagged_count,
+                               PyObject *keyword_names) {
     const known_module *known = NULL;
     if (TP_LIKELY(tp_live_engine() && PyVectorcall_NARGS(flagged_count) > 0)) {
         known = find(args[0]);
@@ -138,6 +139,28 @@ static PyObject *call_module(PyObject *function, PyObject *const *args, size_t f
     return result;
 }
 
+static PyObject *call_watched(PyObject *function, PyObject *const *args, size_t flagged_count,
+                              PyObject *keyword_names) {
+    static _Thread_local bool inside;
+    if (inside || PyVectorcall_NARGS(flagged_count) == 0) {
+        return call_recorded(function, args, flagged_count, keyword_names);
+    }
+    inside = true;
+    PyObject *watcher = Py_NewRef(hook.watcher);
+    PyObject *seen = PyObject_CallOneArg(watcher, args[0]); /* only an interrupt gets out */
+    Py_DECREF(watcher);
+    PyObject *result = seen ? call_recorded(function, args, flagged_count, keyword_names) : NULL;
+    Py_XDECREF(seen);
+    inside = false;
+    return result;
+}
+
+static PyObject *call_module(PyObject *function, PyObject *const *args, size_t flagged_count,
+                             PyObject *keyword_names) {
+    return TP_UNLIKELY(hook.watcher) ? call_watched(function, args, flagged_count, keyword_names)
+                                     : call_recorded(function, args, flagged_count, keyword_names);
+}
+
 void tp_set_vectorcall(PyFunctionObject *function, vectorcallfunc pointer) {
 #if PY_VERSION_HEX >= 0x030C0000
     PyFunction_SetVectorcall(function, pointer);
@@ -146,37 +169,51 @@ void tp_set_vectorcall(PyFunctionObject *function, vectorcallfunc pointer) {
 #endif
 }
 
-static void unhook(void) {
-    if (hook.function && hook.function->vectorcall == call_module) {
-        tp_set_vectorcall(hook.function, hook.original);
+/* The hook is in place while either callback is set. */
+static PyObject *set_callback(PyObject **slot, PyObject *args) {
+    PyFunctionObject *function = NULL;
+    PyObject *callback = NULL;
+    if (args && !PyArg_ParseTuple(args, "O!O", &PyFunction_Type, &function, &callback)) {
+        return NULL;
     }
-    Py_CLEAR(hook.function);
-    Py_CLEAR(hook.namer);
-}
-
-static PyObject *unhook_modules(PyObject *Py_UNUSED(self), PyObject *Py_UNUSED(unused)) {
-    unhook();
+    PyObject *former = *slot;
+    *slot = Py_XNewRef(callback);
+    if (function && !hook.function) {
+        hook.function = (PyFunctionObject *)Py_NewRef(function);
+        hook.original = function->vectorcall;
+        tp_set_vectorcall(function, call_module);
+    } else if (hook.function && !hook.namer && !hook.watcher) {
+        if (hook.function->vectorcall == call_module) {
+            tp_set_vectorcall(hook.function, hook.original);
+        }
+        Py_CLEAR(hook.function);
+    }
+    Py_XDECREF(former);
     Py_RETURN_NONE;
 }
 
 static PyObject *hook_modules(PyObject *Py_UNUSED(self), PyObject *args) {
-    PyFunctionObject *function = NULL;
-    PyObject *namer = NULL;
-    if (!PyArg_ParseTuple(args, "O!O", &PyFunction_Type, &function, &namer)) {
-        return NULL;
-    }
-    unhook();
-    hook.function = (PyFunctionObject *)Py_NewRef(function);
-    hook.namer = Py_NewRef(namer);
-    hook.original = function->vectorcall;
-    tp_set_vectorcall(function, call_module);
-    Py_RETURN_NONE;
+    return set_callback(&hook.namer, args);
+}
+
+static PyObject *unhook_modules(PyObject *Py_UNUSED(self), PyObject *Py_UNUSED(unused)) {
+    return set_callback(&hook.namer, NULL);
+}
+
+static PyObject *watch_modules(PyObject *Py_UNUSED(self), PyObject *args) {
+    return set_callback(&hook.watcher, args);
+}
+
+static PyObject *unwatch_modules(PyObject *Py_UNUSED(self), PyObject *Py_UNUSED(unused)) {
+    return set_callback(&hook.watcher, NULL);
 }
 
 int tp_add_module_hook(PyObject *module) {
     static PyMethodDef functions[] = {
         {"hook_modules", hook_modules, METH_VARARGS, NULL},
         {"unhook_modules", unhook_modules, METH_NOARGS, NULL},
+        {"watch_modules", watch_modules, METH_VARARGS, NULL},
+        {"unwatch_modules", unwatch_modules, METH_NOARGS, NULL},
         {"name_module", name_module, METH_VARARGS, NULL},
         {"module_name", module_name, METH_O, NULL},
         {0},

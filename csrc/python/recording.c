@@ -2,6 +2,7 @@
 #include "python/extension.h"
 
 #include "core/recording.h"
+#include "python/step_log.h"
 
 typedef struct {
     PyObject_HEAD
@@ -26,9 +27,10 @@ static tp_recording *require_open(PyObject *self) {
 }
 
 static PyObject *recording_new(PyTypeObject *type, PyObject *args, PyObject *keywords) {
-    static char *names[] = {"infer_steps", NULL};
+    static char *names[] = {"infer_steps", "in_one_part", NULL};
     int infer_steps = 0;
-    if (!PyArg_ParseTupleAndKeywords(args, keywords, "p", names, &infer_steps)) {
+    int in_one_part = 0;
+    if (!PyArg_ParseTupleAndKeywords(args, keywords, "p|p", names, &infer_steps, &in_one_part)) {
         return NULL;
     }
     tp_engine *engine = tp_require_engine();
@@ -43,6 +45,8 @@ static PyObject *recording_new(PyTypeObject *type, PyObject *args, PyObject *key
         Py_DECREF(self);
         return PyErr_NoMemory();
     }
+    self->recording->in_one_part = in_one_part;
+    tp_recording_keep_slow_steps(self->recording);
     return (PyObject *)self;
 }
 
@@ -181,6 +185,41 @@ static PyObject *recording_steps(PyObject *self, PyObject *Py_UNUSED(unused)) {
     return result;
 }
 
+static PyObject *recording_slow_steps(PyObject *self, PyObject *argument) {
+    long long least_ns = PyLong_AsLongLong(argument);
+    tp_recording *recording = PyErr_Occurred() ? NULL : require_frozen(self);
+    if (!recording) {
+        return NULL;
+    }
+    /* Making objects can run Python, and so end a step: first comes all that needs the lock. */
+    tp_slow_step steps[TP_MAX_SLOW_STEPS];
+    tp_table tables[TP_MAX_SLOW_STEPS] = {0};
+    size_t count = 0;
+    pthread_mutex_lock(&recording->engine->recordings_lock);
+    for (size_t i = 0; i < TP_MAX_SLOW_STEPS; i++) {
+        const tp_slow_step *step = &recording->slow.places[i];
+        if (step->to && step->wall_ns >= least_ns &&
+            step->index < recording->marks[recording->mark_count - 1]->steps) {
+            tp_slow_step_rows(&recording->slow, step, &tables[count]);
+            steps[count++] = *step;
+        }
+    }
+    pthread_mutex_unlock(&recording->engine->recordings_lock);
+    PyObject *list = PyList_New(0);
+    for (size_t i = 0; i < count; i++) {
+        if (!list) {
+            tp_table_free(&tables[i]);
+            continue;
+        }
+        append(&list,
+               Py_BuildValue("LLLLLN", (long long)steps[i].index, (long long)steps[i].wall_ns,
+                             (long long)steps[i].paused_ns[TP_PAUSE_COLLECTING],
+                             (long long)steps[i].paused_ns[TP_PAUSE_COMPILING],
+                             (long long)steps[i].steps, tp_table_to_bytes(&tables[i])));
+    }
+    return list;
+}
+
 static PyObject *recording_curves(PyObject *self, PyObject *Py_UNUSED(unused)) {
     tp_recording *recording = require_open(self);
     PyObject *curves = recording ? PyList_New(0) : NULL;
@@ -224,6 +263,7 @@ static PyTypeObject recording_type = {
             {"thaw", recording_thaw, METH_NOARGS, NULL},
             {"parts", recording_parts, METH_NOARGS, NULL},
             {"steps", recording_steps, METH_NOARGS, NULL},
+            {"slow_steps", recording_slow_steps, METH_O, NULL},
             {"curves", recording_curves, METH_NOARGS, NULL},
             {"tallies", recording_tallies, METH_NOARGS, NULL},
             {"names", recording_names, METH_NOARGS, NULL},
@@ -288,5 +328,6 @@ int tp_add_recording(PyObject *module) {
         {"read_timeline", read_timeline, METH_VARARGS, NULL},
         {0},
     };
-    return PyModule_AddType(module, &recording_type) || PyModule_AddFunctions(module, functions);
+    return PyModule_AddType(module, &recording_type) || tp_add_step_log(module) ||
+           PyModule_AddFunctions(module, functions);
 }

@@ -10,7 +10,12 @@ from typing import TypeAlias
 from torchprof.analysis.intervals import mean_error, percentile_error
 from torchprof.analysis.quality import assess
 from torchprof.analysis.rows import rows
-from torchprof.analysis.summary import step_percentiles_us, steps, summarize, without_warmup
+from torchprof.analysis.summary import (
+    recorded_steps,
+    step_percentiles_us,
+    summarize,
+    without_warmup,
+)
 from torchprof.data.snapshot import Snapshot
 
 RowFigure: TypeAlias = tuple[str, str | None, str]  # a key, its value, and a metric
@@ -101,7 +106,7 @@ def _unknown(run: Snapshot) -> dict[str, str]:
 
 def _figures(timed: Snapshot, counted: Snapshot, unknown: dict[str, str]) -> StepFigures:
     whole, summary = summarize(timed), summarize(counted)
-    each = steps(timed)
+    each = recorded_steps(timed)
     walls = [step.wall_time_us for step in each] or [whole.wall_time_us]
     gpu_times = [step.gpu_time_us or 0 for step in each] or [whole.gpu_time_us or 0]
     totals = {

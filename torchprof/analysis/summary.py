@@ -6,10 +6,9 @@ import numpy as np
 
 from torchprof import _core
 from torchprof.analysis.rows import groups, rows
+from torchprof.data.slow_steps import SLOW_STEP
 from torchprof.data.snapshot import Snapshot
 from torchprof.data.table import CPU, PHASES, Kind
-
-SLOW_STEP = 1.5  # times the usual step
 
 
 @dataclass(frozen=True)
@@ -81,7 +80,7 @@ def summarize(snapshot: Snapshot) -> Summary:
     )
 
 
-def steps(snapshot: Snapshot) -> list[Step]:
+def recorded_steps(snapshot: Snapshot) -> list[Step]:
     detail = snapshot.run.detail
     on_cpu = snapshot.main_device == CPU
     return [
@@ -93,6 +92,26 @@ def steps(snapshot: Snapshot) -> list[Step]:
         )
         for index, start, end, gpu_ns, cpu_bytes, gpu_bytes, *_ in snapshot.steps.tolist()
     ]
+
+
+def steps(snapshot: Snapshot) -> list[Step]:
+    """With sampling, also those between the windows, of which only the wall time is known."""
+    listed = {
+        index: Step(index, (end - start) / 1e3, None, None)
+        for index, start, end in snapshot.step_times.tolist()
+    }
+    if not listed:
+        return recorded_steps(snapshot)
+    listed |= {step.index: step for step in recorded_steps(snapshot)}
+    return [listed[index] for index in sorted(listed)]
+
+
+def overhead_pct(snapshot: Snapshot) -> float | None:
+    """The share of a sampled run's time that went to the profiler, by its own account."""
+    account = snapshot.sampling
+    if account is None or not account.wall_ns:
+        return None
+    return 100 * sum(account.costs_ns.values()) / account.wall_ns
 
 
 def step_percentiles_us(snapshot: Snapshot) -> tuple[float, float, float] | None:
@@ -148,10 +167,15 @@ def without_warmup(snapshot: Snapshot) -> Snapshot:
     dropped = sum(part.steps for part in snapshot.parts[:count])
     kept = snapshot.steps[-min(snapshot.total.steps - dropped, _core.MAX_STEPS) :]
     start = int(kept["start"][0])
+    # The list of steps may have lost its oldest, and a schedule leaves gaps in it.
+    first_kept = int(kept["index"][0]) - (snapshot.total.steps - dropped - len(kept))
     return replace(
         snapshot,
         parts=snapshot.parts[count:],
         steps=kept,
+        slow_steps=tuple(
+            step for step in snapshot.slow_steps if step.index - step.steps + 1 >= first_kept
+        ),
         warmup_steps=dropped,
         curves={
             device: points[points["time"] >= start] for device, points in snapshot.curves.items()

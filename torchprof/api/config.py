@@ -1,6 +1,7 @@
 """The options of a recording."""
 
 import dataclasses
+import numbers
 import os
 from collections.abc import Callable, Iterable
 from dataclasses import KW_ONLY, dataclass
@@ -32,6 +33,7 @@ class TorchProfilerConfig:
     schedule: Callable[[int], ProfilerAction] | None = None
     on_trace_ready_path: PathLike | None = None
     _: KW_ONLY
+    max_overhead_pct: float | None = None
     timeline: TimelineMode = "recent"
     output: PathLike | None = None
     detach: bool = True
@@ -55,6 +57,19 @@ class TorchProfilerConfig:
             raise ValueError("on_trace_ready_path writes the timeline, so it cannot be 'off'")
         if self.output is not None and not os.fspath(self.output):
             raise ValueError("output is None or the path of a file, not an empty string")
+        if self.max_overhead_pct is not None:
+            self._check_limit(self.max_overhead_pct)
+
+    def _check_limit(self, limit: Any) -> None:
+        accepted = "max_overhead_pct is None or a percentage above 0 and up to 100"
+        if isinstance(limit, bool) or not isinstance(limit, numbers.Real):
+            raise TypeError(f"{accepted}, not {limit!r}")
+        if not 0 < float(limit) <= 100:
+            raise ValueError(f"{accepted}, not {limit!r}")
+        if self.schedule is not None:
+            raise ValueError(
+                "schedule and max_overhead_pct both choose the steps to record: give only one"
+            )
 
     def _expect(self, name: str, accepted: str, *types: Any) -> None:
         if not isinstance(getattr(self, name), types):

@@ -222,8 +222,9 @@ def profile_model(
             type(owner).__name__ if owner is not None else getattr(model, "__name__", "model")
         )
     config = resolve(config, overrides)
-    if config.schedule is not None:
-        raise ValueError("profile_model takes no schedule: use warmup_iters and profile_iters")
+    for name in ("schedule", "max_overhead_pct"):
+        if getattr(config, name) is not None:
+            raise ValueError(f"profile_model takes no {name}: use warmup_iters and profile_iters")
     loss_of = backward if callable(backward) else default_loss if backward else None
     extras: dict[str, Any] = {}
     with preserved_state() as state:

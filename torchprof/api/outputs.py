@@ -7,7 +7,6 @@ import time
 from pathlib import Path
 
 from torchprof.analysis.memory import out_of_memory
-from torchprof.data import tprof
 from torchprof.data.files import expand_output
 from torchprof.data.snapshot import Run, Snapshot
 from torchprof.record.patches import warn_once
@@ -18,14 +17,6 @@ _last_reported_shortage = 0
 
 def output_path(pattern: Path, run: Run) -> Path:
     return expand_output(pattern, run.rank or 0, among_ranks=(run.world_size or 1) > 1)
-
-
-def save(snapshot: Snapshot, pattern: Path) -> None:
-    path = output_path(pattern, snapshot.run)
-    try:
-        tprof.write(snapshot, path)
-    except OSError as error:
-        warn_once(f"the profile was not saved to {path}: {error.strerror or error}")
 
 
 def write_cycle_trace(snapshot: Snapshot, folder: Path) -> None:

@@ -1,6 +1,8 @@
-"""Profiler: records everything between a start and a stop, or the steps that a schedule picks."""
+"""Profiler: records everything between a start and a stop, or only some of the steps."""
 
+import atexit
 import os
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
@@ -8,14 +10,17 @@ from typing import Any, Self
 from torch.profiler import ProfilerAction
 
 from torchprof.api import outputs
+from torchprof.api.autosave import Autosave
+from torchprof.api.budget import Budget
 from torchprof.api.config import TorchProfilerConfig, resolve, wanted_detail
+from torchprof.api.cycles import Cycles
+from torchprof.api.sampler import Sampler
 from torchprof.data import snapshot as snapshots
-from torchprof.data import timeline
 from torchprof.data.files import PathLike
-from torchprof.data.snapshot import Snapshot
+from torchprof.data.snapshot import Detail, Snapshot
 from torchprof.data.table import Kind
 from torchprof.record.engine import ENGINE, Hold
-from torchprof.record.patches import untraced, warn_once
+from torchprof.record.patches import harmless, untraced, warn_once
 from torchprof.record.recording import Recording
 from torchprof.record.run import describe_run
 from torchprof.result import Profile
@@ -42,13 +47,14 @@ class Profiler:
         self._started_in: int | None = None  # a process's id
         self._hold: Hold | None = None
         self._recording: Recording | None = None
-        self._finished: Snapshot | None = None  # the sum of the closed recordings
+        self._sampler: Sampler | None = None
+        self._autosave: Autosave | None = None
+        self._cycles = Cycles()
         self._profile: Profile | None = None
-        self._spill: timeline.Spill | None = None
         self._steps = 0
         self._warmed_up = False
         self._shortage_reported = False
-        self._output = self._trace_folder = _absolute(None)
+        self._at_exit: Callable[[], None] | None = None
 
     def start(self) -> None:
         _start(self)
@@ -93,23 +99,62 @@ class Profiler:
         with ENGINE.turn():
             if self._running():
                 raise RuntimeError("this Profiler is recording already; make another to nest them")
-            self._output = _absolute(self.config.output)
-            self._trace_folder = _absolute(self.config.on_trace_ready_path)
-            self._hold = self._recording = self._profile = None
-            self._follow(self._action())
+            self._cycles.trace_folder = _absolute(self.config.on_trace_ready_path)
+            self._hold = self._recording = self._profile = self._autosave = None
+            if self.config.max_overhead_pct is None:
+                self._sampler = None
+                self._follow(self._action())
+            else:
+                self._start_sampler(float(self.config.max_overhead_pct))
             self._started_in = os.getpid()
+            if output := _absolute(self.config.output):
+                self._autosave = Autosave(output, lambda: self._snapshot(glance=True), self._charge)
+                self._autosave.start()
+            # Between windows and cycles, the engine does not know of this profiler.
+            self._at_exit = harmless(self.stop)
+            atexit.register(self._at_exit)
+
+    def _start_sampler(self, limit_pct: float) -> None:
+        self._sampler = self._sampler or Sampler(
+            Budget(limit_pct), self._cycles, self.config.name, self._new_hold, self._steps
+        )
+        self._sampler.budget.limit_pct = limit_pct
+        self._sampler.start()
+
+    def _charge(self, saving_ns: int) -> None:
+        if sampler := self._sampler:
+            sampler.budget.add_saving(saving_ns)
 
     def _stop(self) -> None:
         with ENGINE.turn():
             if not self._running():
                 return
             self._started_in = None
-            self._follow(ProfilerAction.NONE)
-            if self._finished is None:
-                warn_once(NEVER_ACTIVE)
+            if self._at_exit:
+                atexit.unregister(self._at_exit)
+            autosave, self._at_exit = self._autosave, None
+            try:
+                self._stop_recording()
+            finally:
+                if autosave:  # only now, since the wait for a save is not part of the run
+                    autosave.stop()
             self._tell(self._snapshot())
+            self._autosave = None
+
+    def _stop_recording(self) -> None:
+        if self._sampler:
+            self._sampler.stop()
+            self._steps = self._sampler.log.count
+            return
+        self._follow(ProfilerAction.NONE)
+        if self._cycles.sum is None:
+            warn_once(NEVER_ACTIVE)
 
     def _step(self) -> None:
+        if self._sampler:
+            if self._started_in:
+                self._sampler.step()
+            return
         if self.config.schedule is None:
             if recording := self._recording:
                 recording.step()
@@ -156,7 +201,7 @@ class Profiler:
             self._keep(closing.close())
         elif former and not self._hold:
             ENGINE.release(former)
-        if action == ProfilerAction.WARMUP and self._finished is None:
+        if action == ProfilerAction.WARMUP and self._cycles.sum is None:
             self._warmed_up = True
         if records and self._hold and not self._recording:
             self._recording = Recording(
@@ -174,34 +219,19 @@ class Profiler:
             self._steps += cycle.total.steps
         elif not cycle.total.steps and not (cycle.total.table["kind"] > Kind.THREAD).any():
             return  # the run ended just as a cycle began
-        if self._trace_folder:
-            outputs.write_cycle_trace(cycle, self._trace_folder)
-        if self._finished is None:
-            self._finished = cycle
-            return
-        if cycle.run.detail.timeline == "full":
-            cycle = replace(cycle, timeline=self._moved_to_own_file(cycle.timeline))
-        self._finished = snapshots.add(self._finished, cycle)
+        self._cycles.add(cycle)
 
-    def _moved_to_own_file(self, pieces: tuple[timeline.Piece, ...]) -> tuple[timeline.Piece, ...]:
-        """So that cycles pile up neither open files nor memory."""
-        try:
-            self._spill = self._spill or timeline.Spill()
-            return tuple(timeline.spilled(piece, self._spill) for piece in pieces)
-        except OSError as error:
-            warn_once(f"part of the timeline was not kept: {error.strerror or error}")
-            self._spill = None
-            return ()
-
-    def _snapshot(self) -> Snapshot:
-        so_far = self._recording.read() if self._recording else None
-        if self._finished and so_far:
-            so_far = snapshots.add(self._finished, so_far)
-        snapshot = so_far or self._finished
+    def _snapshot(self, glance: bool = False) -> Snapshot:
+        recording = self._sampler.open_window() if self._sampler else self._recording
+        so_far = (recording.glance() if glance else recording.read()) if recording else None
+        snapshot = self._cycles.plus(so_far)
         if snapshot is None:
-            run = describe_run(self.config.name, wanted_detail(self.config), (), False)
+            detail = wanted_detail(self.config)
+            run = describe_run(self.config.name, Detail() if self._sampler else detail, (), False)
             note = NEVER_ACTIVE if self.config.schedule else "this Profiler was never started"
-            snapshot = replace(snapshots.empty(run), notes=(note,))
+            snapshot = replace(snapshots.empty(run), notes=() if self._sampler else (note,))
+        if self._sampler:
+            return self._sampler.describe(snapshot)
         if self.config.schedule:
             snapshot = replace(snapshot, unrecorded_steps=self._steps - snapshot.total.steps)
         return snapshot
@@ -215,12 +245,14 @@ class Profiler:
             return self._profile
 
     def _on_shortage(self) -> None:
-        if self._output or not self._shortage_reported:
+        if self._sampler:
+            self._sampler.on_shortage()
+        if self._autosave or not self._shortage_reported:
             self._tell(self._snapshot())
 
     def _tell(self, snapshot: Snapshot) -> None:
-        if self._output:
-            outputs.save(snapshot, self._output)
+        if self._autosave:
+            self._autosave.save(snapshot)
         if snapshot.shortage and not self._shortage_reported:
             self._shortage_reported = True
             outputs.report_shortage(snapshot)

@@ -25,6 +25,13 @@ if TYPE_CHECKING:
 SIGTERM_GRACE_S = 20  # Slurm and Kubernetes kill after 30
 
 
+def _percentage(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 < (value := float(text.removesuffix("%"))) <= 100:
+            return value
+    raise argparse.ArgumentTypeError(f"it is a percentage above 0 and up to 100, not {text!r}")
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [options] (SCRIPT | -m MODULE) [ARGUMENT ...]"
     parser.add_argument(
@@ -34,6 +41,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="where to save; {rank}, {pid} and {host} expand (default: SCRIPT.{pid}.tprof)",
     )
     parser.add_argument("--force", action="store_true", help="overwrite an earlier profile")
+    parser.add_argument(
+        "--max-overhead",
+        type=_percentage,
+        metavar="PCT",
+        help="record only as many steps as fit in this share of the run's time",
+    )
     parser.add_argument("--stacks", action="store_true", help="record Python stacks")
     parser.add_argument(
         "--timeline",
@@ -150,6 +163,7 @@ def main(options: argparse.Namespace) -> int:
         output,
         existing,
         name=program.name,
+        max_overhead_pct=options.max_overhead,
         with_stack=options.stacks,
         timeline=options.timeline,
         record_shapes=not options.no_shapes,

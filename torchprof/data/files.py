@@ -3,12 +3,18 @@
 import contextlib
 import os
 import platform
+import re
 import secrets
+import time
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO, TypeAlias
 
 PathLike: TypeAlias = str | os.PathLike[str]
+
+_DRAFT = re.compile(r"\.torchprof-([0-9a-f]{8})-([0-9]{1,9})-[0-9a-f]+\.part")
+ABANDONED_AFTER_S = 3600
 
 
 class ProfileFileError(ValueError):
@@ -27,9 +33,25 @@ def expand_output(pattern: Path, rank: int | str, among_ranks: bool) -> Path:
     return Path(path)
 
 
+def _host_code() -> str:
+    return f"{zlib.crc32(os.fsencode(platform.node())):08x}"
+
+
+def remove_abandoned_drafts(folder: Path) -> None:
+    """Those that killed processes left. Of another host's, only the age can tell."""
+    with contextlib.suppress(OSError):
+        for path in folder.iterdir():
+            if match := _DRAFT.fullmatch(path.name):
+                with contextlib.suppress(OSError):
+                    ended = match[1] == _host_code() and not Path("/proc", match[2]).exists()
+                    if ended or time.time() - path.stat().st_mtime > ABANDONED_AFTER_S:
+                        path.unlink()
+
+
 @contextlib.contextmanager
-def replacing(path: PathLike) -> Iterator[BinaryIO]:
-    """Makes the folders, and puts the file in place only once all of it is written."""
+def replacing(path: PathLike, durable: bool = False) -> Iterator[BinaryIO]:
+    """Makes the folders, and puts the file in place only once all of it is written. A `durable`
+    one is on the disk by then, so that it also outlasts a crash of the machine."""
     target = Path(path)
     if target.exists() and not target.is_file():  # a pipe or a device must not be replaced
         with target.open("wb") as file:
@@ -37,10 +59,13 @@ def replacing(path: PathLike) -> Iterator[BinaryIO]:
         return
     target = target.resolve()  # only now: behind /dev/stdout, a pipe has no name
     target.parent.mkdir(parents=True, exist_ok=True)
-    draft = target.with_name(f".torchprof-{secrets.token_hex(8)}.part")
+    draft = target.with_name(f".torchprof-{_host_code()}-{os.getpid()}-{secrets.token_hex(8)}.part")
     try:
         with draft.open("xb") as file:
             yield file
+            if durable:
+                file.flush()
+                os.fsync(file.fileno())
         draft.replace(target)
     finally:
         draft.unlink(missing_ok=True)

@@ -13,6 +13,8 @@ from numpy.typing import NDArray
 from torchprof import _core
 from torchprof.data import table as tables
 from torchprof.data.communication import Communication
+from torchprof.data.sampling import STEP_TIME, Sampling
+from torchprof.data.slow_steps import SlowStep, slowest
 from torchprof.data.table import CPU, Kind, Table
 from torchprof.data.timeline import Piece, keep_recent
 
@@ -132,6 +134,10 @@ class Snapshot:
     shortage: Shortage | None = None
     timeline: tuple[Piece, ...] = ()
     communication: Communication = field(default_factory=Communication)
+    slow_steps: tuple[SlowStep, ...] = ()
+    sampling: Sampling | None = None
+    # With sampling: of the newest steps, recorded or not, and of the slowest older ones.
+    step_times: NDArray[np.void] = field(default_factory=lambda: np.empty(0, STEP_TIME))
 
     @cached_property
     def total(self) -> Part:
@@ -244,6 +250,9 @@ def add(earlier: Snapshot, later: Snapshot) -> Snapshot:
         shortage=shortage or earlier.shortage,
         timeline=pieces if later.run.detail.timeline == "full" else keep_recent(pieces),
         communication=earlier.communication.plus(later.communication),
+        slow_steps=slowest([*earlier.slow_steps, *(s.renamed(new_ids) for s in later.slow_steps)]),
+        sampling=later.sampling or earlier.sampling,
+        step_times=(later if later.sampling else earlier).step_times,
     )
 
 

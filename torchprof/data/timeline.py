@@ -133,6 +133,26 @@ def keep_recent(pieces: tuple[Piece, ...]) -> tuple[Piece, ...]:
     return pieces[-kept:]
 
 
+def newest(pieces: tuple[Piece, ...]) -> tuple[Piece, ...]:
+    """About as many events as a recent timeline has, however many of them are in files."""
+    kept: list[Piece] = []
+    room = _core.RECENT_EVENTS
+    for piece in reversed(pieces):
+        room -= len(piece.events) + 64
+        cut = len(piece.spilled) - max(room, 0)
+        if piece.spill and cut > 0:
+            # Events come nearly in the order of their ends.
+            dropped = piece.spilled[:cut][-BLOCK_EVENTS:]
+            forgotten_until = int(piece.spill.read(dropped.start, len(dropped))["end"].max())
+            complete_from = max(piece.complete_from, forgotten_until + 1)
+            piece = replace(piece, complete_from=complete_from, spilled=piece.spilled[cut:])
+        kept.append(piece)
+        room -= len(piece.spilled)
+        if room <= 0:
+            break
+    return tuple(reversed(kept))
+
+
 def spilled(piece: Piece, spill: Spill) -> Piece:
     """Moves a piece's events to the end of a file, so that many pieces need one file."""
     first = last = os.fstat(spill.descriptor).st_size // EVENT.itemsize

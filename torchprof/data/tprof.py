@@ -14,6 +14,8 @@ from torchprof.data import table as tables
 from torchprof.data import timeline
 from torchprof.data.communication import Communication
 from torchprof.data.files import PathLike, ProfileFileError, replacing
+from torchprof.data.sampling import STEP_TIME, Sampling
+from torchprof.data.slow_steps import SHARE, SlowStep
 from torchprof.data.snapshot import (
     CURVE_POINT,
     STEP,
@@ -69,6 +71,15 @@ class _Piece(msgspec.Struct):
     blocks: list[Annotated[int, msgspec.Meta(ge=0, le=BLOCK_EVENTS)]]  # their numbers of events
 
 
+class _SlowStep(msgspec.Struct):
+    index: Count
+    wall_ns: Count
+    gc_ns: Count
+    compile_ns: Count
+    steps: Annotated[int, msgspec.Meta(ge=1)]
+    shares: Columns
+
+
 class _RunOnly(_Header):
     run: Run
 
@@ -85,6 +96,9 @@ class _Document(_RunOnly):
     shortage: _Shortage | None
     timeline: list[_Piece]
     communication: Communication = Communication()
+    slow_steps: list[_SlowStep] = []
+    sampling: Sampling | None = None
+    step_times: Columns = {}
 
 
 def _block_name(piece: int, block: int) -> str:
@@ -134,12 +148,18 @@ def _to_document(snapshot: Snapshot, pieces: list[_Piece]) -> _Document:
         ),
         timeline=pieces,
         communication=snapshot.communication,
+        slow_steps=[
+            _SlowStep(s.index, s.wall_ns, s.gc_ns, s.compile_ns, s.steps, _to_columns(s.shares))
+            for s in snapshot.slow_steps
+        ],
+        sampling=snapshot.sampling,
+        step_times=_to_columns(snapshot.step_times),
     )
 
 
-def write(snapshot: Snapshot, path: PathLike) -> None:
+def write(snapshot: Snapshot, path: PathLike, durable: bool = False) -> None:
     with (
-        replacing(path) as file,
+        replacing(path, durable) as file,
         zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive,
     ):
         pieces = [_write_piece(archive, *numbered) for numbered in enumerate(snapshot.timeline)]
@@ -165,6 +185,15 @@ def _read_table(columns: Columns, strings: int) -> Table:
     for name in tables.STRING_COLUMNS:
         _check_strings(table[name], strings)
     return tables.merge([table])
+
+
+def _read_slow_step(saved: _SlowStep, strings: int) -> SlowStep:
+    shares = _from_columns(saved.shares, SHARE)
+    for name in ("module", "op"):
+        _check_strings(shares[name], strings)
+    if not np.isin(shares["phase"], range(len(tables.PHASES))).all():
+        raise ValueError("a slow step is in an unknown phase")
+    return SlowStep(saved.index, saved.wall_ns, saved.gc_ns, saved.compile_ns, saved.steps, shares)
 
 
 def _read_member(archive: zipfile.ZipFile, name: str, limit: int) -> bytes:
@@ -261,6 +290,9 @@ def _read_snapshot(archive: zipfile.ZipFile, with_timeline: bool) -> Snapshot:
         ),
         timeline=tuple(_read_timeline(archive, document)) if with_timeline else (),
         communication=document.communication,
+        slow_steps=tuple(_read_slow_step(saved, strings) for saved in document.slow_steps),
+        sampling=document.sampling,
+        step_times=_from_columns(document.step_times, STEP_TIME),
     )
 
 

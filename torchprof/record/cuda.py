@@ -12,6 +12,7 @@ from torchprof import _core
 from torchprof.data.snapshot import Gpu
 
 DRIVER = "libcuda.so.1"
+STAYS_LOADED = "CUPTI stays loaded, which slows launches a little"
 _NVIDIA_TOOLS = (
     "NSYS_PROFILING_SESSION_ID",
     "NV_COMPUTE_PROFILER_PERFWORKS_DIR",
@@ -33,7 +34,7 @@ def when_initialized(callback: Callable[[], None]) -> None:
     torch.cuda._lazy_call(callback)
 
 
-def _is_capturing() -> bool:
+def is_capturing() -> bool:
     # The question itself would make a context on a device that has none.
     return bool(
         torch.cuda.is_initialized()
@@ -52,7 +53,7 @@ def _has_driver() -> bool:
 
 def synchronize() -> bool:
     """False during a graph capture, which waiting would break, and after a CUDA error."""
-    return _has_driver() and not _is_capturing() and _core.synchronize_gpus()
+    return _has_driver() and not is_capturing() and _core.synchronize_gpus()
 
 
 def cupti_paths() -> list[str]:
@@ -108,7 +109,7 @@ class Collector:
         if not was_attached or (finalize and self._has_slot):
             return None
         cause = "detach is off" if self._has_slot else "torch.profiler has run in this process"
-        return f"CUPTI stays loaded, which slows launches a little, because {cause}"
+        return f"{STAYS_LOADED}, because {cause}"
 
 
 def describe_gpus() -> tuple[Gpu, ...]:

@@ -78,6 +78,7 @@ class Engine:
         self._forked_from_cuda = False
         self.cuda_ready = False
         self.modules = Modules()
+        self._name_keepers = 0
         self.collector = cuda.Collector()
         self.spill: Spill | None = None
 
@@ -90,6 +91,25 @@ class Engine:
                 yield
             finally:
                 self._turns -= 1
+
+    @contextmanager
+    def turn_if_free(self) -> Iterator[bool]:
+        """For a thread that the one whose turn it is may be waiting for."""
+        with ExitStack() as stack:
+            if free := self._lock.acquire(blocking=False):
+                stack.callback(self._lock.release)
+                stack.enter_context(self.turn())
+            yield free
+
+    def keep_module_names(self, undo: ExitStack) -> None:
+        """From one run of the engine to the next, until `undo` closes."""
+        if not self._holds and not self._name_keepers:
+            self.modules = Modules()
+        self._name_keepers += 1
+
+        @undo.callback
+        def let_go() -> None:
+            self._name_keepers -= 1
 
     def prepare(self, wanted: Detail) -> None:
         """The slow part of a first start. Not in a turn: torch calls back under its own lock."""
@@ -106,6 +126,9 @@ class Engine:
 
     def holds(self, hold: Hold) -> bool:
         return hold in self._holds
+
+    def running(self) -> bool:
+        return bool(self._holds)
 
     def driven(self) -> bool:
         return any(not hold.passenger for hold in self._holds)
@@ -158,7 +181,8 @@ class Engine:
     def _start(self) -> None:
         own_folder, torch_folder = (Path(m.__file__ or "").parent for m in (_core, torch))
         _core.start(harmless(self._on_shortage), bytes(own_folder), bytes(torch_folder))
-        self.modules = Modules()
+        if not self._name_keepers:
+            self.modules = Modules()
         self.modules.hook(self._undo)
         compilation.hook(self._undo)
         stalls.hook(self._undo)

@@ -5,7 +5,6 @@ import itertools
 import sys
 import threading
 import weakref
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from typing import Any
@@ -15,7 +14,8 @@ from torch import nn
 from torch.optim import Optimizer
 
 from torchprof import _core
-from torchprof.record.patches import harmless, patch, untraced
+from torchprof.record.patches import harmless, patch
+from torchprof.record.shared_hooks import OPTIMIZER_STEPS, module_call
 
 PARAMETERS, GRADIENTS, OPTIMIZER_STATE = map(
     _core.MEMORY_KINDS.index, ("parameters", "gradients", "optimizer state")
@@ -71,7 +71,7 @@ def _named_already(module: nn.Module) -> bool:
     )
 
 
-def _made_by_compiler(root: nn.Module) -> bool:
+def made_by_compiler(root: nn.Module) -> bool:
     frame = inspect.currentframe() if isinstance(root, torch.fx.GraphModule) else None
     while frame and frame.f_globals.get("__name__") != "torch._dynamo.eval_frame":
         frame = frame.f_back
@@ -94,59 +94,47 @@ def _identify_own_tensors(module: nn.Module, path: str) -> None:
 
 
 class Modules:
-    """The modules and optimizers that one run of the engine has met. It keeps none alive."""
+    """The modules and optimizers that the engine has met. It keeps none alive."""
 
     def __init__(self) -> None:
         self.with_memory = False
         self.root_listeners: list[Callable[[nn.Module], None]] = []
         self._naming = threading.RLock()
-        self._roots: defaultdict[str, list[weakref.ref[nn.Module]]] = defaultdict(list)
+        self._root_names: dict[str, weakref.ref[nn.Module]] = {}  # oldest first
         self._optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
 
     def hook(self, undo: ExitStack) -> None:
-        call_impl = nn.Module._call_impl
-        while hasattr(call_impl, "__wrapped__"):  # another tool's patch, which calls the real one
-            call_impl = call_impl.__wrapped__
-        _core.hook_modules(call_impl, harmless(self._introduce))
+        """For one run of the engine. Modules met in an earlier run get the same names again."""
+        self.with_memory = False
+        harmless(self._name_again)()
+        _core.hook_modules(module_call(), harmless(self._introduce))
         undo.callback(_core.unhook_modules)
         patch(undo, torch.autograd, "_engine_run_backward", _core.as_backward)
-        self._hook_optimizers(undo)
+        OPTIMIZER_STEPS.listen(undo, self._after_step)
 
-    def _hook_optimizers(self, undo: ExitStack) -> None:
-        """torch wraps a class's step when the first of its optimizers is made. The wrapper's call
-        of it is one that no version of Python inlines."""
-        after_step = harmless(self._after_step)
-
-        def hooked(step: Any) -> Any:
-            if inspect.isfunction(step):
-                _core.hook_optimizer(step, after_step)
-            return step
-
-        undo.callback(_core.unhook_optimizers)
-        classes = [Optimizer]
-        for known in classes:
-            classes += known.__subclasses__()
-            if getattr(known.step, "hooked", False):
-                hooked(getattr(known.step, "__wrapped__", None))
-        patch(
-            undo,
-            Optimizer,
-            "profile_hook_step",
-            lambda wrap: staticmethod(untraced(lambda step: wrap(hooked(step)))),
-        )
+    def _name_again(self) -> None:
+        roots = {name: reference() for name, reference in self._root_names.items()}
+        ids = {id(root) for root in roots.values()}
+        for name, root in roots.items():
+            if root is not None:
+                tree = _walk(root, name, lambda module: id(module) in ids or _named_already(module))
+                self._name_tree(list(tree))
 
     def roots(self) -> list[nn.Module]:
-        references = list(itertools.chain(*self._roots.values()))
+        references = list(self._root_names.values())
         return [root for reference in references if (root := reference()) is not None]
 
     def _name_root(self, root: nn.Module) -> str:
-        name = _class_name(root)
-        taken = self._roots[name]
-        index = next((i for i, reference in enumerate(taken) if reference() is None), len(taken))
-        taken[index : index + 1] = [weakref.ref(root)]
+        name = of_class = _class_name(root)
+        for number in itertools.count(2):
+            if name not in self._root_names or self._root_names[name]() is None:
+                break
+            name = f"{of_class}#{number}"
+        self._root_names.pop(name, None)
+        self._root_names[name] = weakref.ref(root)
         for listener in self.root_listeners:
             listener(root)
-        return f"{name}#{index + 1}" if index else name
+        return name
 
     def _introduce(self, module: nn.Module) -> None:
         with self._naming:
@@ -164,7 +152,7 @@ class Modules:
         for root in running:
             tree = list(_walk(root, "", _named_already)) if "_modules" in vars(root) else []
             if any(member is module for member, _ in tree):
-                if root is module and _made_by_compiler(module):
+                if root is module and made_by_compiler(module):
                     return
                 prefix = _core.module_name(root) or self._name_root(root)
                 self._name_tree([(member, prefix + path) for member, path in tree])

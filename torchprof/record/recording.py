@@ -9,7 +9,7 @@ from torchprof import _core
 from torchprof.data.native import NativeReader
 from torchprof.data.snapshot import Run, Snapshot
 from torchprof.data.timeline import EVENT, Piece
-from torchprof.record import cuda
+from torchprof.record import cuda, slow_steps
 from torchprof.record.engine import ENGINE, Hold
 from torchprof.record.patches import harmless
 from torchprof.record.run import describe_run
@@ -28,11 +28,13 @@ class Recording:
         infer_steps: bool = False,
         first_step: int = 0,
         warmed_up: bool = False,
+        in_one_part: bool = False,
         owner: int | None = None,
     ) -> None:
         """With an `owner`, only what runs inside that profiler's regions counts."""
         self._hold, self._name, self._owner = hold, name, owner
         self._first_step, self._warmed_up, self._infer_steps = first_step, warmed_up, infer_steps
+        self._in_one_part = in_one_part
         ENGINE.prepare(hold.wanted)
         with ENGINE.turn():
             if not self.is_open():
@@ -46,7 +48,7 @@ class Recording:
     def restart(self) -> None:
         """Forgets all so far."""
         self._first_spilled = _core.read_timeline(_core.now(), True)[1]
-        self._native = _core.Recording(self._infer_steps)
+        self._native = _core.Recording(self._infer_steps, self._in_one_part)
 
     def step(self) -> None:
         self._native.step()
@@ -65,6 +67,28 @@ class Recording:
                 return self._snapshot(launches)
             finally:
                 self._native.thaw()
+
+    def glance(self) -> Snapshot | None:
+        """What has come in so far. It calls neither CUPTI nor the GPU, and leaves the program's
+        modules alone, so any thread may do it at any time."""
+        with ENGINE.turn():
+            if not self.is_open():
+                return None
+            try:
+                self._native.freeze()
+                return self._snapshot(launches=0)  # those without a record yet are not lost
+            finally:
+                self._native.thaw()
+
+    def abandon(self) -> None:
+        """Closes without reading."""
+        with ENGINE.turn():
+            if self.is_open():
+                try:
+                    ENGINE.dismiss_passengers(self._hold)
+                finally:
+                    self._native.close()
+                    ENGINE.release(self._hold)
 
     def close(self, wait: bool = True) -> Snapshot | None:
         """Only the program's own threads may `wait` for the GPU: another could break a capture."""
@@ -116,11 +140,14 @@ class Recording:
         start, end = bounds[0], bounds[-1]
         shortage = reader.shortage(_core.read_shortage(), start)
         timeline = self._timeline(run, start, end)
+        steps = reader.steps(self._first_step)
+        slow = slow_steps.read(self._native, steps, self._first_step, detail)
         return Snapshot(
             run=run,
             strings=self._native.names(),  # last, since other threads go on adding to them
             parts=parts,
-            steps=reader.steps(self._first_step),
+            steps=steps,
+            slow_steps=slow,
             curves=reader.curves(),
             tallies=self._tallies(run, launches),
             notes=tuple(self._hold.notes),

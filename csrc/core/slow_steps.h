@@ -1,0 +1,44 @@
+/* The slowest steps of one recording, each between two tolls: copies of the calls and times alone.
+ *
+ * A toll costs a few nanoseconds a node, so after a usual step one is taken only if the last is old
+ * enough for that not to matter. A slow step may therefore share its tolls with a few usual steps
+ * before it. All of this is under the engine's lock of the recordings. */
+#ifndef TP_CORE_SLOW_STEPS_H
+#define TP_CORE_SLOW_STEPS_H
+
+#include "core/engine.h"
+
+/* The steps that may turn out to be warm-up have places of their own, or they would take them all.
+ */
+enum { TP_EARLY_STEPS = 64, TP_SLOW_PLACES = 5, TP_MAX_SLOW_STEPS = 2 * TP_SLOW_PLACES };
+
+typedef struct tp_toll tp_toll;
+
+typedef struct {
+    tp_toll *from, *to; /* null in a free place */
+    int64_t index;
+    int64_t steps; /* between the tolls, this one included */
+    int64_t wall_ns;
+    int64_t paused_ns[TP_PAUSE_COUNT];
+} tp_slow_step;
+
+/* Zeroed, it keeps nothing. */
+typedef struct {
+    tp_engine *engine;
+    tp_toll *first, *previous, *latest;
+    tp_slow_step places[TP_MAX_SLOW_STEPS];
+} tp_slow_steps;
+
+void tp_slow_steps_init(tp_slow_steps *slow, tp_engine *engine, int64_t now);
+void tp_slow_steps_destroy(tp_slow_steps *slow);
+
+/* The step has just ended, perhaps for the second time. */
+void tp_slow_steps_judge(tp_slow_steps *slow, int64_t index, const tp_step *step);
+
+/* Forgets every boundary. */
+void tp_slow_steps_rewind(tp_slow_steps *slow);
+
+/* Fills the table with the calls and the CPU and GPU times between a kept step's tolls. */
+void tp_slow_step_rows(const tp_slow_steps *slow, const tp_slow_step *step, tp_table *table);
+
+#endif

@@ -1,0 +1,173 @@
+"""The steps that stand out, and how each differs from a usual one."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from torchprof.analysis.summary import step_percentiles_us, without_warmup
+from torchprof.data import slow_steps as kept
+from torchprof.data.snapshot import Snapshot
+from torchprof.data.table import PHASES
+
+FEWEST_STEPS = 3  # for any of them to be called usual
+LEAST_EXTRA_NS = 1_000_000  # less is the operating system's doing
+RARE_ONES = 2  # times the 90th percentile, for a step that has no breakdown to explain it
+SMALLEST_SHARE = 0.05  # of the extra time
+MOST_GROWTHS, MOST_STEPS = 5, 10
+
+_Key: TypeAlias = tuple[int, int, int]  # a phase, a module and an operator
+_Figures: TypeAlias = dict[_Key, NDArray[np.float64]]  # calls, CPU and GPU nanoseconds
+
+
+@dataclass(frozen=True)
+class Growth:
+    """What one place took beyond its share of a usual step. Times are self times."""
+
+    phase: str | None
+    module: str | None
+    op: str | None
+    extra_cpu_time_us: float
+    extra_gpu_time_us: float | None
+    extra_calls: float | None  # of the operator
+
+    @property
+    def extra_time_us(self) -> float:
+        return max(self.extra_cpu_time_us, self.extra_gpu_time_us or 0)
+
+
+@dataclass(frozen=True)
+class SlowStep:
+    """One between sampling's windows was not recorded, and has only its wall times.
+
+    The lists come largest first, and are three views of the same time. Collecting garbage is part
+    of whichever place it interrupted, and compiling is also the phase compile.
+    """
+
+    index: int
+    wall_time_us: float
+    usual_time_us: float
+    recorded: bool
+    gc_time_us: float | None = None
+    compile_time_us: float | None = None
+    outside_time_us: float | None = None  # of the extra time: in no module, operator or region
+    phases: tuple[Growth, ...] = ()
+    modules: tuple[Growth, ...] = ()
+    places: tuple[Growth, ...] = ()  # by phase, module and operator
+
+
+def _figures(shares: Sequence[NDArray[np.void]]) -> _Figures:
+    figures: _Figures = defaultdict(lambda: np.zeros(3))
+    for table in shares:
+        columns = table.view(np.int64).reshape(len(table), len(kept.SHARE))
+        for key, values in zip(columns[:, :3].tolist(), columns[:, 3:], strict=True):
+            figures[key[0], key[1], key[2]] += values
+    return figures
+
+
+def _usual(snapshot: Snapshot, slow: Sequence[kept.SlowStep]) -> _Figures:
+    """The mean of all the other steps."""
+    figures = _figures([kept.shares_of(snapshot.total.table)])
+    others = snapshot.total.steps - sum(step.steps for step in slow)
+    if others <= 0:  # the usual steps are all among those that the slow ones' shares cover
+        return {key: values / snapshot.total.steps for key, values in figures.items()}
+    for key, values in _figures([step.shares for step in slow]).items():
+        figures[key] -= values
+    return {key: np.maximum(values, 0) / others for key, values in figures.items()}
+
+
+def _growths(
+    snapshot: Snapshot, extra: _Figures, by: Sequence[str], least_ns: float
+) -> tuple[Growth, ...]:
+    sums: defaultdict[_Key, NDArray[np.float64]] = defaultdict(lambda: np.zeros(3))
+    for (phase, module, op), values in extra.items():
+        sums[phase if "phase" in by else -1, module * ("module" in by), op * ("op" in by)] += values
+    growths = [
+        Growth(
+            phase=PHASES[phase] if phase >= 0 else None,
+            module=snapshot.strings[module] or None,
+            op=snapshot.strings[op] or None,
+            extra_cpu_time_us=float(cpu_ns) / 1e3,
+            extra_gpu_time_us=float(gpu_ns) / 1e3 if snapshot.run.detail.gpu else None,
+            extra_calls=float(calls) if op else None,
+        )
+        for (phase, module, op), (calls, cpu_ns, gpu_ns) in sums.items()
+        if max(cpu_ns, gpu_ns) >= least_ns and (module or "phase" in by)
+    ]
+    return tuple(sorted(growths, key=lambda growth: -growth.extra_time_us)[:MOST_GROWTHS])
+
+
+def _explain(snapshot: Snapshot, step: kept.SlowStep, usual: _Figures, usual_ns: int) -> SlowStep:
+    extra = _figures([step.shares])
+    for key, values in usual.items():
+        extra[key] -= step.steps * values
+    extra_ns = step.wall_ns - usual_ns
+    least_ns = SMALLEST_SHARE * extra_ns
+    inside_ns = sum(float(values[1]) for values in extra.values())
+    return SlowStep(
+        index=step.index,
+        wall_time_us=step.wall_ns / 1e3,
+        usual_time_us=usual_ns / 1e3,
+        recorded=True,
+        gc_time_us=step.gc_ns / 1e3,
+        compile_time_us=step.compile_ns / 1e3,
+        outside_time_us=min(max(extra_ns - inside_ns, 0), extra_ns) / 1e3,
+        phases=_growths(snapshot, extra, ("phase",), least_ns),
+        modules=_growths(snapshot, extra, ("module",), least_ns),
+        places=_growths(snapshot, extra, kept.SHARE_KEYS, least_ns),
+    )
+
+
+def _walls(steps: NDArray[np.void]) -> NDArray[np.int64]:
+    walls: NDArray[np.int64] = steps["end"] - steps["start"]
+    return walls
+
+
+def _usual_and_slow_ns(steps: NDArray[np.void], percentile: int, ratio: float) -> tuple[int, float]:
+    """The usual wall time, and the least that stands out, which rises as steps vary."""
+    usual_ns, high_ns = map(int, np.percentile(_walls(steps), (50, percentile), method="lower"))
+    return usual_ns, max(ratio * high_ns, usual_ns + LEAST_EXTRA_NS)
+
+
+def _recorded(snapshot: Snapshot) -> list[SlowStep]:
+    if len(snapshot.steps) < FEWEST_STEPS:
+        return []
+    usual_ns, least_ns = _usual_and_slow_ns(snapshot.steps, 75, kept.SLOW_STEP)
+    slow = [step for step in snapshot.slow_steps if step.wall_ns >= least_ns]
+    usual = _usual(snapshot, slow) if slow else {}
+    return [_explain(snapshot, step, usual, usual_ns) for step in slow[:MOST_STEPS]]
+
+
+def _unrecorded_steps(snapshot: Snapshot) -> NDArray[np.void]:
+    """A sampled run's steps after its warm-up, as far as no window touched them."""
+    times, recorded = snapshot.step_times, snapshot.steps["index"]
+    if len(recorded) == snapshot.total.steps:  # else the first window is long gone
+        times = times[times["index"] >= (recorded[0] if len(recorded) else 1)]
+    return times[~np.isin(times["index"], recorded) & ~np.isin(times["index"] + 1, recorded)]
+
+
+def unrecorded_percentiles_us(snapshot: Snapshot) -> tuple[float, float, float] | None:
+    """The 10th, 50th and 90th, of the wall times between a sampled run's windows."""
+    return step_percentiles_us(replace(snapshot, steps=_unrecorded_steps(snapshot)))
+
+
+def _unrecorded(snapshot: Snapshot) -> list[SlowStep]:
+    times = _unrecorded_steps(snapshot)
+    if len(times) < FEWEST_STEPS:
+        return []
+    walls = _walls(times)
+    usual_ns, least_ns = _usual_and_slow_ns(times, 90, RARE_ONES)
+    return [
+        SlowStep(int(times["index"][at]), int(walls[at]) / 1e3, usual_ns / 1e3, recorded=False)
+        for at in np.argsort(-walls)[:MOST_STEPS]
+        if walls[at] >= least_ns
+    ]
+
+
+def slow_steps(snapshot: Snapshot) -> list[SlowStep]:
+    """After the warm-up, slowest first: up to ten recorded ones, and ten that were not."""
+    snapshot = without_warmup(snapshot)
+    return sorted(_recorded(snapshot) + _unrecorded(snapshot), key=lambda step: -step.wall_time_us)

@@ -1,0 +1,40 @@
+"""The sum of a profiler's closed recordings."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from torchprof.api import outputs
+from torchprof.data import snapshot as snapshots
+from torchprof.data import timeline
+from torchprof.data.snapshot import Snapshot
+from torchprof.record.patches import warn_once
+
+
+class Cycles:
+    def __init__(self) -> None:
+        self.sum: Snapshot | None = None
+        self.trace_folder: Path | None = None
+        self._spill: timeline.Spill | None = None
+
+    def add(self, cycle: Snapshot) -> None:
+        if self.trace_folder:
+            outputs.write_cycle_trace(cycle, self.trace_folder)
+        if self.sum is None:
+            self.sum = cycle
+            return
+        if cycle.run.detail.timeline == "full":
+            cycle = replace(cycle, timeline=self._moved_to_own_file(cycle.timeline))
+        self.sum = snapshots.add(self.sum, cycle)
+
+    def plus(self, latest: Snapshot | None) -> Snapshot | None:
+        return snapshots.add(self.sum, latest) if self.sum and latest else latest or self.sum
+
+    def _moved_to_own_file(self, pieces: tuple[timeline.Piece, ...]) -> tuple[timeline.Piece, ...]:
+        """So that cycles pile up neither open files nor memory."""
+        try:
+            self._spill = self._spill or timeline.Spill()
+            return tuple(timeline.spilled(piece, self._spill) for piece in pieces)
+        except OSError as error:
+            warn_once(f"part of the timeline was not kept: {error.strerror or error}")
+            self._spill = None
+            return ()
