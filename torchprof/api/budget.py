@@ -9,6 +9,7 @@ CAUSES = ("starting", "slower steps", "stopping", "adding up", "timing steps", "
 HEADROOM = 0.85  # of the limit: the next window may cost more than the last
 FEWEST_STEPS, MOST_STEPS, WINDOW_NS = 3, 32, 30_000_000
 SPIKE = 3  # times the usual step; recording does not slow one that much
+LATER_START_NS = 30_000_000  # what the first window takes beyond this to start happens only once
 LONGEST_FIRST_STEP_COST_NS = 250_000_000
 # Each time that CUPTI is attached it leaks up to 190 KiB, so the least gap between windows doubles.
 FIRST_GAP_NS, LONGEST_GAP_NS, ATTACHES_PER_DOUBLING = 10**9, 600 * 10**9, 16
@@ -44,9 +45,10 @@ class Budget:
 
     def add_window(self, costs_ns: dict[str, int], elapsed: int, attached: bool) -> None:
         self.costs_ns.update(costs_ns)
-        if self.windows == 1:  # the first paid for much that happens once
+        if self.windows == 1:
             self._recent.clear()
-        self._recent.append(sum(costs_ns.values()))
+        once_ns = 0 if self.windows else max(0, costs_ns["starting"] - LATER_START_NS)
+        self._recent.append(sum(costs_ns.values()) - once_ns)
         self.windows += 1
         self._attaches += attached
         self._last_window_at = elapsed

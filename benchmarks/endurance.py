@@ -1,0 +1,84 @@
+"""The resident memory of a long recording, with changing shapes and threads that come and go.
+
+It saves as it goes, like a job that is left on. It fails if the highest reading of the last third
+of the run is more than 2 MiB above that of the middle third; in the first, tables fill up.
+
+    python -m benchmarks.endurance [--minutes 20] [--max-overhead PCT] [--json FILE]
+"""
+
+import argparse
+import json
+import os
+import random
+import sys
+import tempfile
+import threading
+import time
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from torchprof import Profiler, load
+
+MIB = 1 << 20
+ALLOWED_MIB = 2
+READINGS = 120
+
+
+def resident_mib() -> float:
+    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") / MIB
+
+
+def side_job(model: nn.Module, number: int) -> None:
+    with torch.no_grad(), torch.profiler.record_function(f"request {number}"):
+        model(torch.randn(random.randint(1, 300), 32))
+
+
+def run(seconds: float, limit_pct: float | None, output: Path) -> tuple[list[float], int]:
+    model = nn.TransformerEncoderLayer(32, 4, 64, dropout=0.0, batch_first=True)
+    head = nn.Sequential(nn.Linear(32, 32), nn.GELU(), nn.Linear(32, 4))
+    optimizer = torch.optim.AdamW(model.parameters())
+    readings, steps = [], 0
+    with Profiler(output=output, max_overhead_pct=limit_pct):
+        start = time.monotonic()
+        while len(readings) < READINGS:
+            thread = threading.Thread(target=side_job, args=(head, steps))
+            thread.start()
+            optimizer.zero_grad()
+            model(torch.randn(random.randint(1, 8), random.randint(1, 64), 32)).sum().backward()
+            thread.join()
+            optimizer.step()
+            steps += 1
+            if time.monotonic() - start > seconds * (len(readings) + 1) / READINGS:
+                readings.append(resident_mib())
+                if len(readings) % 6 == 0:
+                    elapsed = time.monotonic() - start
+                    print(f"{elapsed:6.0f} s {steps:9,} steps {readings[-1]:8.1f} MiB", flush=True)
+    return readings, steps
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--minutes", type=float, default=20)
+    parser.add_argument("--max-overhead", type=float, help="sample, instead of recording it all")
+    parser.add_argument("--json", type=Path)
+    options = parser.parse_args()
+    torch.set_num_threads(1)
+    with tempfile.TemporaryDirectory() as folder:
+        output = Path(folder, "endurance.tprof")
+        readings, steps = run(60 * options.minutes, options.max_overhead, output)
+        summary, size = load(output).summary, output.stat().st_size
+    third = READINGS // 3
+    growth = max(readings[2 * third :]) - max(readings[third : 2 * third])
+    print(
+        f"{summary.recorded_steps:,} of {steps:,} steps recorded, {summary.op_calls:,} operators; "
+        f"the file has {size / MIB:.1f} MiB; growth {growth:.2f} MiB"
+    )
+    if options.json:
+        options.json.write_text(json.dumps({"steps": steps, "resident_mib": readings}))
+    return int(growth > ALLOWED_MIB or summary.steps != steps)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
