@@ -26,7 +26,7 @@ import torch
 from benchmarks import loads
 from benchmarks.overhead import finish, prepare_to_fork
 from torchprof import Profile, Profiler, _core
-from torchprof.analysis.summary import overhead_pct
+from torchprof.analysis.summary import sampling_overhead_pct
 from torchprof.api import autosave
 
 NAMES = ("control", "control again", "sampled")
@@ -84,7 +84,7 @@ class Worker:
         profile, self.profiler = self.profiler.profile, None
         account = profile._snapshot.sampling
         return {
-            "own_account_pct": overhead_pct(profile._snapshot),
+            "own_account_pct": sampling_overhead_pct(profile._snapshot),
             "run_s": account.wall_ns / 1e9,
             "windows": account.windows,
             "steps": profile.summary.steps,

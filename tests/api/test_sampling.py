@@ -14,7 +14,7 @@ from tests.cuda.test_collector import library  # noqa: F401
 from tests.support import assert_rows_add_up, by, isolated, nonzero, run_python, small_model
 from torchprof import Profiler, _core, load, profile_model
 from torchprof.analysis.slow_steps import slow_steps
-from torchprof.analysis.summary import overhead_pct
+from torchprof.analysis.summary import sampling_overhead_pct
 from torchprof.api import budget, sampler
 from torchprof.record import patches
 from torchprof.record.engine import ENGINE
@@ -95,7 +95,9 @@ def test_windows_are_spaced_by_their_cost(monkeypatch, tmp_path):
     assert lost == pytest.approx(account.windows * (300 + 4 * 50), rel=0.01)
     profiler.profile.save(tmp_path / "a.tprof")
     loaded = load(tmp_path / "a.tprof")
-    assert overhead_pct(loaded._snapshot) == pytest.approx(100 * lost / (1e6 + lost), rel=0.01)
+    assert sampling_overhead_pct(loaded._snapshot) == pytest.approx(
+        100 * lost / (1e6 + lost), rel=0.01
+    )
     assert (loaded.steps, loaded.summary) == (profiler.profile.steps, profiler.profile.summary)
 
 
@@ -129,7 +131,7 @@ def test_warmup_is_left_out(slow):
     with Profiler(max_overhead_pct=1) as profiler:
         simulate(profiler, 60, lambda index: slow[index] if index < len(slow) else 100)
     assert profiler.profile._snapshot.steps["index"].min() >= len(slow)
-    assert not profiler.profile.quality.notes
+    assert not profiler.profile._snapshot.notes
 
 
 def test_modules_keep_their_names_whichever_a_window_meets_first():

@@ -106,7 +106,7 @@ def steps(snapshot: Snapshot) -> list[Step]:
     return [listed[index] for index in sorted(listed)]
 
 
-def overhead_pct(snapshot: Snapshot) -> float | None:
+def sampling_overhead_pct(snapshot: Snapshot) -> float | None:
     """The share of a sampled run's time that went to the profiler, by its own account."""
     account = snapshot.sampling
     if account is None or not account.wall_ns:

@@ -24,7 +24,7 @@ from torchprof.record.recording import Recording
 FIRST_ZERO_BITS, NEVER = 2, -1
 WARMUP_STEPS = range(3, 32)  # the first window comes among these, once steps are even
 WARMUP_RATIO = 2  # steps that were this much slower than they are now were warm-up
-BASELINE_STEPS = 64
+EARLY_STEPS = BASELINE_STEPS = 64
 REVIEW_NS = 2 * 10**9
 PATIENCE_NS = 600 * 10**9  # before a running job is told that nothing is being recorded
 NS_PER_STEP = 1000  # an allowance: the calls that lead to a boundary cannot time themselves
@@ -70,7 +70,7 @@ class Sampler:
         self._unrecorded_from = self._charged_until = self._first_step
         self._on_credit = True  # the next window, so that a short run has figures too
         self._windows_kept = 0
-        self._first_window_ns: float | None = None  # its usual step, while it stands alone
+        self._early_ns: float | None = None  # the windows' usual step, while all may be warm-up
         self._retaken = self._saw_warmup = False
 
     def start(self) -> None:
@@ -152,8 +152,7 @@ class Sampler:
         if self._on_credit or self._failed or self._unrecorded() < budgets.FEWEST_STEPS:
             return
         usual = budgets.usual_ns(self._baseline())
-        if self._first_window_ns and self._first_window_ns > WARMUP_RATIO * usual:
-            self._saw_warmup = True
+        self._saw_warmup = self._was_warmup(usual)
         if self._saw_warmup and not self._retaken:
             self._on_credit = self._retaken = True
         self.log.zero_bits = FIRST_ZERO_BITS if self._on_credit else self.budget.zero_bits(usual)
@@ -189,13 +188,14 @@ class Sampler:
         behind_ns = self._wait_for_gpu() / self._unrecorded()
         began = self._now()
         usual = budgets.usual_ns(walls) + behind_ns
-        recording = Recording(
-            self._new_hold(),
-            self._name,
-            first_step=self.log.count + 1,
-            warmed_up=True,
-            in_one_part=True,
-        )
+        hold, first = self._new_hold(), self.log.count + 1
+        try:
+            recording = Recording(
+                hold, self._name, first_step=first, warmed_up=True, in_one_part=True
+            )
+        except BaseException:
+            ENGINE.release(hold)
+            raise
         self.log.step_start, self.log.wake_at = self._now(), 0
         costs = {"starting": self.log.step_start - began}
         self._window = _Window(recording, usual, ENGINE.collector.attached, costs)
@@ -241,21 +241,26 @@ class Sampler:
             self._give_up(error)
 
     def _keep(self, snapshot: Snapshot, window: _Window) -> None:
-        if self._saw_warmup and snapshot.total.steps:
-            self._forget()
+        if len(window.walls) > 1:
+            typical_ns = min(window.usual_ns, statistics.median(window.walls[1:]))
+            if self._was_warmup(typical_ns):
+                self._forget()
+            early = not self._windows_kept or self.log.count <= EARLY_STEPS
+            self._early_ns = min(typical_ns, self._early_ns or typical_ns) if early else None
+            self._saw_warmup = not self._windows_kept and bool(snapshot.steps["compile_ns"].any())
         self._cycles.add(snapshot)
         self._windows_kept += 1
-        alone = self._windows_kept == 1 and len(window.walls) > 1
-        self._first_window_ns = (
-            min(window.usual_ns, statistics.median(window.walls[1:])) if alone else None
-        )
-        self._saw_warmup = alone and bool(snapshot.steps["compile_ns"].any())
         self._on_credit = False
         for note in snapshot.notes:
             if note.startswith(cuda.STAYS_LOADED):
                 warn_once(f"{UNMET}: {note}")
 
+    def _was_warmup(self, usual_ns: float) -> bool:
+        """Whether that goes for all the windows so far, now that steps take this long."""
+        return self._saw_warmup or (self._early_ns or 0) > WARMUP_RATIO * usual_ns
+
     def _forget(self) -> None:
+        self._early_ns = None
         if self._windows_kept:
             self._cycles.sum, self._windows_kept = None, 0
 
@@ -312,7 +317,7 @@ class Sampler:
         notes = [*snapshot.notes, *self._notes, *self._problems()]
         budget, elapsed = self.budget, self._elapsed_ns()
         if self._saw_warmup:
-            notes.append("the only window fell in the warm-up, so later steps are faster")
+            notes.append("the recorded steps fell in the warm-up, and later ones are faster")
         if self._process and not snapshot.total.steps and elapsed > PATIENCE_NS:
             warn_once(self._why_nothing())
         times = np.frombuffer(self.log.read(), STEP_TIME)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from torchprof.analysis.slow_steps import Growth, SlowStep, slow_steps, unrecorded_percentiles_us
-from torchprof.analysis.summary import overhead_pct
+from torchprof.analysis.summary import sampling_overhead_pct
 from torchprof.data.snapshot import Snapshot
 from torchprof.views import text
 
@@ -58,7 +58,7 @@ def sentences(snapshot: Snapshot) -> list[str]:
 
 def sampling_sentences(snapshot: Snapshot) -> list[str]:
     """Empty unless the run was sampled."""
-    account, share = snapshot.sampling, overhead_pct(snapshot)
+    account, share = snapshot.sampling, sampling_overhead_pct(snapshot)
     if account is None or share is None:
         return []
     found = [
