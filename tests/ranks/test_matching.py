@@ -56,6 +56,8 @@ def test_one_slow_step_makes_no_straggler(tmp_path):
         write_rank(tmp_path, rank, events + step(3, 900 if rank else 50))
     assert times(read(tmp_path))[0][1] == pytest.approx(850 / 3)
     assert straggler(read(tmp_path)) is None
+    held_up = "Step 3 waited for rank 1, which worked 980 us instead of 100 us."
+    assert held_up in render(read(tmp_path), 80)
 
 
 @pytest.mark.parametrize(("hidden", "exposed"), [(0, 300), (200, 100), (290, None)])
@@ -191,6 +193,7 @@ def test_the_view_has_a_few_lines_for_any_number_of_ranks(tmp_path):
     assert "13 slowest 980 us 0 20.0 us 100%" in words
     assert "0 fastest 380 us 600 us 20.0 us 0%" in words
     assert "Rank 13 is late, most of all in the phase optimizer." in " ".join(words)
+    assert "waited for" not in " ".join(words)
 
 
 def test_a_groups_name_stays_text(tmp_path):

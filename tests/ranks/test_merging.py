@@ -3,6 +3,7 @@
 import os
 import re
 import weakref
+from dataclasses import replace
 
 import pytest
 
@@ -13,6 +14,7 @@ from tests.ranks.jobs import write_job, write_rank
 from tests.support import ROOT, by, nonzero
 from torchprof.cli.launcher import all_ranks, default_output
 from torchprof.data import ranks, tprof
+from torchprof.data.sampling import Sampling
 
 
 def save_job(folder, count, steps=lambda rank: range(8), more=lambda rank: []):
@@ -81,8 +83,15 @@ def test_missing_and_damaged_ranks_are_named_and_the_rest_is_read(tmp_path):
 def test_ranks_that_stopped_at_different_steps_still_lose_their_warm_up(tmp_path):
     profile = torchprof.load(save_job(tmp_path, 2, lambda rank: range(6 + 4 * rank)))
     warm = profile.without_warmup().summary
-    dropped = 10 - warm.steps
-    assert dropped > 0 and warm.kernels == 4 * (16 - 2 * dropped)
+    assert (profile.summary.steps, profile.summary.recorded_steps) == (10, 8)
+    assert warm.recorded_steps < 8 and warm.kernels == 2 * 4 * warm.recorded_steps
+
+
+def test_sampled_ranks_keep_the_account_of_the_one_that_paid_most(job):
+    read = [tprof.read(job / f"rank{rank}.tprof") for rank in range(3)]
+    accounts = [Sampling(1, 1000, 1, {"starting": cost}) for cost in (5, 9, 7)]
+    sampled = [replace(one, sampling=own) for one, own in zip(read, accounts, strict=True)]
+    assert ranks.merge(sampled).sampling == accounts[1]
 
 
 def test_the_ranks_of_a_launch_agree_on_a_folder(monkeypatch):

@@ -4,12 +4,12 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
 
 from torchprof.data import matching
 from torchprof.data.communication import Kind, Rows, Shared
+from torchprof.data.slow_steps import SLOW_STEP
 from torchprof.data.snapshot import Snapshot
-from torchprof.data.table import PHASES
+from torchprof.data.table import PHASES, Integers
 
 SMALLEST_LEAD = 0.15  # equal ranks differ by a tenth
 SMALLEST_SHARE = 0.05  # of the step
@@ -50,6 +50,14 @@ class Rank:
 
 
 @dataclass(frozen=True)
+class HeldUpStep:
+    index: int
+    rank: int | None  # that worked longest in it
+    working_us: float
+    usual_us: float  # that rank's median
+
+
+@dataclass(frozen=True)
 class Comparison:
     steps: int  # 0: the figures are of the whole recording, which has no step that was kept whole
     step_us: float
@@ -58,6 +66,7 @@ class Comparison:
     ranks: list[Rank]  # the one that works longest first
     late_phase: str | None  # where the first loses most against the second
     usual_lead_us: float  # of the first over the second: the median of the steps
+    held_up_step: HeldUpStep | None  # the worst in which one rank alone was far slower than usual
 
 
 class NoSharedStepsError(Exception):
@@ -118,8 +127,8 @@ def _late_phase(usual: Rows, sums: Rows) -> str:
     return PHASES[int(leads.argmax())]
 
 
-def _ranks(usual: Rows, sums: Rows, working: NDArray[np.int64], matched: float) -> list[Rank]:
-    def mean_us(amounts: NDArray[np.int64]) -> list[float]:
+def _ranks(usual: Rows, sums: Rows, working: Integers, matched: float) -> list[Rank]:
+    def mean_us(amounts: Integers) -> list[float]:
         means: list[float] = (amounts.mean(axis=1) / 1e3).tolist()
         return means
 
@@ -132,6 +141,21 @@ def _ranks(usual: Rows, sums: Rows, working: NDArray[np.int64], matched: float) 
         usual["reductions"].tolist(),
     )
     return [Rank(*figures) for figures in zip(*columns, strict=True)]
+
+
+def _held_up_step(steps: Integers, ranks: Integers, working: Integers) -> HeldUpStep | None:
+    if len(ranks) < 2:
+        return None
+    second, longest = np.sort(working, axis=0)[-2:]
+    alone = longest > SLOW_STEP * np.maximum(second, np.median(longest))
+    if not alone.any():
+        return None
+    step = np.where(alone, longest, 0).argmax()
+    place = working[:, step].argmax()
+    usual_ns, rank = float(np.median(working[place])), int(ranks[place])
+    return HeldUpStep(
+        int(steps[step]), None if rank < 0 else rank, int(longest[step]) / 1e3, usual_ns / 1e3
+    )
 
 
 def compare_ranks(snapshot: Snapshot) -> Comparison | None:
@@ -159,6 +183,7 @@ def compare_ranks(snapshot: Snapshot) -> Comparison | None:
         ranks=_ranks(usual, sums, working[order], matched),
         late_phase=_late_phase(usual[:2], sums[:2]) if len(usual) > 1 else None,
         usual_lead_us=float(np.median(working[order[0]] - working[order[:2][-1]]) / 1e3),
+        held_up_step=_held_up_step(steps[kept], shared.ranks["rank"], working),
     )
 
 

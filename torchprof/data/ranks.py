@@ -13,6 +13,7 @@ from torchprof import _core
 from torchprof.data import matching
 from torchprof.data import table as tables
 from torchprof.data.communication import Communication
+from torchprof.data.sampling import Sampling
 from torchprof.data.snapshot import Gpu, Part, Shortage, Snapshot, common_detail, join
 from torchprof.data.table import Integers, Kind, Table
 
@@ -71,6 +72,10 @@ def _span_shares(parts: Sequence[Part]) -> list[int]:
 def _peak_bytes(rank: Snapshot) -> tuple[bool, int]:
     use = rank.total.memory.get(rank.main_device)
     return rank.main_device != tables.CPU, use.peak_bytes if use else 0
+
+
+def _sampling_share(account: Sampling | None) -> float:
+    return sum(account.costs_ns.values()) / max(account.wall_ns, 1) if account else -1
 
 
 def _joined_steps(known: NDArray[np.void], more: NDArray[np.void]) -> NDArray[np.void]:
@@ -153,6 +158,8 @@ class _Merger:
         self._fullest = self._longest = self._common = first
         self._steps: NDArray[np.void] | None = None  # while all ranks have the same
         self._times: list[NDArray[np.int64]] = []  # each rank's wall times and spans, by part
+        self._recorded_steps = 0
+        self._sampling: Sampling | None = None  # of the rank on which it cost most
         self._gpus: list[Gpu] = []
         self._tallies: Counter[str] = Counter()
         self._notes: defaultdict[str, list[int]] = defaultdict(list)
@@ -176,6 +183,8 @@ class _Merger:
             same = np.array_equal(self._steps["index"], rank.steps["index"])
             self._steps = _joined_steps(self._steps, rank.steps) if same else None
         self._times.append(np.array([[p.wall_ns for p in rank.parts], _span_shares(rank.parts)]))
+        self._recorded_steps += rank.total.steps
+        self._sampling = max(self._sampling, rank.sampling, key=_sampling_share)
         self._gpus += rank.run.gpus
         self._tallies.update(rank.tallies)
         notes = [*rank.notes, *(["ran out of memory"] if rank.shortage else [])]
@@ -191,7 +200,11 @@ class _Merger:
         firsts = np.arange(self._trees.count)
         times = np.array([np.add.reduceat(own, firsts, axis=1) for own in self._times])
         walls, spans = times[times[:, 0].sum(axis=1).argmax(), 0], times[:, 1].sum(axis=0)
-        steps = [*leading, self._longest.total.steps - sum(leading)]
+        # Sums over ranks that recorded more and fewer steps are those of their mean number.
+        recorded = int(self._recorded_steps / len(times) + 0.5)
+        if self._recorded_steps != len(times) * self._longest.total.steps:
+            walls = times[:, 0].mean(axis=0)
+        steps = [*leading, recorded - sum(leading)]
         parts = [
             Part(count, int(wall), table, other_spans_ns=int(span))
             for count, wall, table, span in zip(
@@ -209,7 +222,8 @@ class _Merger:
         ]
         if self._steps is None:
             notes.append(
-                "the ranks recorded different steps; those of the one with most are listed"
+                "the ranks recorded different steps: figures per step go by their mean number, "
+                "and those of the one with most are listed"
             )
         if pooled := self._trees.pooled:
             shapes = " or shapes" * self._trees.without_shapes
@@ -228,7 +242,9 @@ class _Merger:
             warmed_up=common.warmed_up,
             detail=msgspec.structs.replace(common.detail, timeline="off"),
         )
-        steps = self._longest.steps
+        parts, longest = self._parts(), self._longest
+        all_steps = longest.total.steps + longest.unrecorded_steps
+        steps = longest.steps
         if self._steps is not None:  # on the clock of the fullest rank, which has the memory curve
             steps = self._steps.copy()
             steps["end"] += fullest.steps["start"] - steps["start"]
@@ -236,13 +252,15 @@ class _Merger:
         return Snapshot(
             run=run,
             strings=list(self._trees.ids),
-            parts=tuple(self._parts()),
+            parts=tuple(parts),
             steps=steps,
-            unrecorded_steps=self._longest.unrecorded_steps,
+            unrecorded_steps=all_steps - sum(part.steps for part in parts),
             curves=fullest.curves,
             tallies=dict(self._tallies),
             notes=tuple(self._all_notes()),
             shortage=self._shortage,
+            sampling=self._sampling,
+            step_times=longest.step_times,
             communication=Communication(
                 shared=matching.match(self._members) if self._members else None
             ),

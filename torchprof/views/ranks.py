@@ -1,6 +1,7 @@
 """The collectives, and who waits for whom, in a few lines however many ranks there are."""
 
 import textwrap
+from collections.abc import Iterator
 
 from torchprof.analysis.ranks import (
     Collective,
@@ -59,14 +60,18 @@ def _ranks(found: Comparison, width: int) -> str:
     return text.columns([*head, *["unmatched"] * unmatched, "last in"], body, width)
 
 
-def _verdict(found: Comparison) -> str:
-    late = late_rank(found)
-    who = f"Rank {late.rank} is late, most of all in the phase {found.late_phase}." if late else ""
-    exposed = text.duration(found.ranks[0].transfer_us)
-    return (
-        f"{who or 'No single rank is late.'} Exposed transfer on the slowest: "
-        f"{exposed} of {text.duration(found.step_us)}."
-    )
+def _verdicts(found: Comparison) -> Iterator[str]:
+    if late := late_rank(found):
+        yield f"Rank {late.rank} is late, most of all in the phase {found.late_phase}."
+    else:
+        yield "No single rank is usually late."
+    if step := found.held_up_step:
+        yield (
+            f"Step {step.index} waited for rank {step.rank}, which worked "
+            f"{text.duration(step.working_us)} instead of {text.duration(step.usual_us)}."
+        )
+    exposed, whole = map(text.duration, (found.ranks[0].transfer_us, found.step_us))
+    yield f"Exposed transfer takes {exposed} of the slowest rank's {whole}."
 
 
 def render(snapshot: Snapshot, width: int) -> str:
@@ -79,5 +84,5 @@ def render(snapshot: Snapshot, width: int) -> str:
         return ""
     if not found.matched:
         return _collectives(found, width)
-    verdict = textwrap.fill(_verdict(found), width)
+    verdict = "\n".join(textwrap.fill(sentence, width) for sentence in _verdicts(found))
     return f"{_collectives(found, width)}\n\n{_ranks(found, width)}\n{verdict}"
