@@ -115,17 +115,15 @@ def measure(count: int, scratch: Path | None) -> tuple[float, float]:
     seconds, cpu, merging_mib, report, mib, merged_kernels, late = json.loads(result.stdout)
     if (merged_kernels, late) != (count * kernels, LATE_RANK if count > LATE_RANK else None):
         sys.exit(f"The merge is wrong: {merged_kernels:,} kernels, and rank {late} is late.")
-    print(
-        f"{count:6,}{megabytes:9.1f}{seconds:9.1f}{cpu:9.1f}{merging_mib:9.0f}{report:10.1f}{mib:12.0f}",
-        flush=True,
-    )
+    merging = f"{megabytes:9.1f}{seconds:9.1f}{cpu:9.1f}{merging_mib:9.0f}"
+    print(f"{count:6,}{merging}{report:10.1f}{mib:12.0f}", flush=True)
     return cpu, mib
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--ranks", type=int, nargs=2, default=(100, 1024), metavar="N")
-    parser.add_argument("--folder", type=Path, help="for the files, at 3 MB a rank")
+    parser.add_argument("--folder", type=Path, help="for the files, at 2 MB a rank")
     options = parser.parse_args()
     print(" ranks  MB each  merge s    CPU s      MiB  report s  MiB in all")
     (few_s, _), (many_s, mib) = (measure(count, options.folder) for count in options.ranks)
