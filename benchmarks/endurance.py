@@ -1,7 +1,7 @@
 """The resident memory of a long recording, with changing shapes and threads that come and go.
 
-It saves as it goes, like a job that is left on. It fails if the highest reading of the last third
-of the run is more than 2 MiB above that of the middle third; in the first, tables fill up.
+It saves as it goes, like a job that is left on, and a save needs memory for a moment. So it compares
+the lowest readings of the second and the last sixth of the run, and fails if that grew by 2 MiB.
 
     python -m benchmarks.endurance [--minutes 20] [--max-overhead PCT] [--json FILE]
 """
@@ -69,11 +69,12 @@ def main() -> int:
         output = Path(folder, "endurance.tprof")
         readings, steps = run(60 * options.minutes, options.max_overhead, output)
         summary, size = load(output).summary, output.stat().st_size
-    third = READINGS // 3
-    growth = max(readings[2 * third :]) - max(readings[third : 2 * third])
+    sixth = READINGS // 6
+    growth = min(readings[-sixth:]) - min(readings[sixth : 2 * sixth])
     print(
         f"{summary.recorded_steps:,} of {steps:,} steps recorded, {summary.op_calls:,} operators; "
-        f"the file has {size / MIB:.1f} MiB; growth {growth:.2f} MiB"
+        f"the file has {size / MIB:.1f} MiB; growth {growth:.2f} MiB, "
+        f"at most {max(readings) - min(readings[sixth:]):.1f} MiB more while saving"
     )
     if options.json:
         options.json.write_text(json.dumps({"steps": steps, "resident_mib": readings}))

@@ -15,7 +15,7 @@ from tests.support import assert_rows_add_up, by, isolated, nonzero, run_python,
 from torchprof import Profiler, _core, load, profile_model
 from torchprof.analysis.slow_steps import slow_steps
 from torchprof.analysis.summary import sampling_overhead_pct
-from torchprof.api import budget, sampler
+from torchprof.api import budget, cycles, sampler
 from torchprof.record import patches
 from torchprof.record.engine import ENGINE
 from torchprof.record.recording import Recording
@@ -124,6 +124,38 @@ def test_the_list_of_steps_is_bounded_and_keeps_the_slowest_old_ones():
     slowest = slow_steps(profiler.profile._snapshot)[0]
     assert (slowest.index, slowest.recorded) == (1234, False)
     assert slowest.wall_time_us == pytest.approx(500e6, rel=0.01)
+
+
+def test_the_sum_of_windows_stays_within_the_caps(monkeypatch, tmp_path):
+    monkeypatch.setattr(cycles, "SPARE_STRINGS", 0)
+    monkeypatch.setattr(_core, "RECENT_EVENTS", 256)
+    values = torch.ones(1)
+
+    def step():
+        size = profiler._sampler.log.count + 1
+        thread = threading.Thread(target=values.abs_)
+        thread.start()
+        thread.join()
+        with torch.profiler.record_function(f"request {size}"):
+            values.abs_()
+        values.expand(size).neg()
+        advance(profiler, 100)
+
+    with Profiler(max_overhead_pct=1) as profiler:
+        run_until(profiler, step, 150)
+    profiler.profile.save(tmp_path / "a.tprof")
+    profile = load(tmp_path / "a.tprof")
+    recorded, shapes = profile.summary.recorded_steps, by(profile, "shapes", op="aten::neg")
+    assert (len(shapes), shapes["(other)"]) == (17, recorded - 16)
+    assert by(profile, "region")["(other)"] == recorded - 64
+    assert len(profile.rows("thread")) == 65
+    assert by(profile, "op")["aten::abs_"] == 2 * recorded
+    assert len(profile._snapshot.strings) < recorded
+    profile.export_chrome_trace(
+        tmp_path / "a.json", last := int(profile._snapshot.steps["index"][-1])
+    )
+    assert f'"request {last + 1}"' in (tmp_path / "a.json").read_text()
+    assert_rows_add_up(profile)
 
 
 @pytest.mark.parametrize("slow", [[9000, 3000, 1000], [1000] * 12], ids=["falling", "level"])

@@ -4,10 +4,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from torchprof.api import outputs
+from torchprof.data import caps, timeline
 from torchprof.data import snapshot as snapshots
-from torchprof.data import timeline
 from torchprof.data.snapshot import Snapshot
 from torchprof.record.patches import warn_once
+
+SPARE_STRINGS = 4096
 
 
 class Cycles:
@@ -15,6 +17,7 @@ class Cycles:
         self.sum: Snapshot | None = None
         self.trace_folder: Path | None = None
         self._spill: timeline.Spill | None = None
+        self._needed_strings = 0
 
     def add(self, cycle: Snapshot) -> None:
         if self.trace_folder:
@@ -24,7 +27,14 @@ class Cycles:
             return
         if cycle.run.detail.timeline == "full":
             cycle = replace(cycle, timeline=self._moved_to_own_file(cycle.timeline))
-        self.sum = snapshots.add(self.sum, cycle)
+        total = snapshots.add(self.sum, cycle)
+        if len(total.parts[-1].table) > len(self.sum.parts[-1].table):
+            total = caps.capped(total)
+        crowded = len(total.strings) > 2 * self._needed_strings + SPARE_STRINGS
+        if crowded and cycle.run.detail.timeline != "full":  # whose events need them all
+            total = caps.without_unused_strings(total)
+            self._needed_strings = len(total.strings)
+        self.sum = total
 
     def plus(self, latest: Snapshot | None) -> Snapshot | None:
         return snapshots.add(self.sum, latest) if self.sum and latest else latest or self.sum

@@ -27,7 +27,8 @@ WARMUP_RATIO = 2  # steps that were this much slower than they are now were warm
 EARLY_STEPS = BASELINE_STEPS = 64
 REVIEW_NS = 2 * 10**9
 PATIENCE_NS = 600 * 10**9  # before a running job is told that nothing is being recorded
-NS_PER_STEP = 1000  # an allowance: the calls that lead to a boundary cannot time themselves
+# Allowances: the calls that lead to a boundary are too short to time themselves.
+NS_PER_STEP, NS_PER_CALL_SEEN = 1000, 1500
 UNMET = "max_overhead_pct cannot be met"
 
 
@@ -57,7 +58,7 @@ class Sampler:
         self._first_step = first_step
         self._undo = ExitStack()
         self._process: int | None = None  # while it runs
-        self._started = self._earlier_ns = 0
+        self._started = self._earlier_ns = self._allowances_ns = 0
         self._window: _Window | None = None
         self._notes: dict[str, None] = {}
         self._obstacle: str | None = None
@@ -74,6 +75,8 @@ class Sampler:
         self._retaken = self._saw_warmup = False
 
     def start(self) -> None:
+        self._undo.close()  # in a forked child, the parent's hooks and window are still here
+        self._window = None
         with ExitStack() as undo:
             ENGINE.keep_module_names(undo)
             self._boundaries.watch(undo)
@@ -167,8 +170,10 @@ class Sampler:
         return max(last) <= SLOW_STEP * min(last) or self._unrecorded() >= WARMUP_STEPS.stop
 
     def _charge_steps(self) -> None:
-        count = self.log.count
-        self.budget.costs_ns["timing steps"] += NS_PER_STEP * (count - self._charged_until)
+        count, calls, self._boundaries.calls_seen = self.log.count, self._boundaries.calls_seen, 0
+        cost_ns = NS_PER_STEP * (count - self._charged_until) + NS_PER_CALL_SEEN * calls
+        self.budget.costs_ns["timing steps"] += cost_ns
+        self._allowances_ns += cost_ns
         self._charged_until = count
 
     def _wait_for_gpu(self) -> int:
@@ -305,7 +310,7 @@ class Sampler:
         if not self._windows_kept and not self._failed and not self.open_window():
             yield self._why_nothing()
         elif costs.total() > allowed:
-            always = NS_PER_STEP * (self.log.count - self._first_step) + costs["saving"]
+            always = self._allowances_ns + costs["saving"]
             yield f"{UNMET}: " + (
                 "timing each step and saving take more than that"
                 if always > allowed

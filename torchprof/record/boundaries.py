@@ -60,6 +60,7 @@ class Boundaries:
         self._maker: Callable[[], object] = _nobody
         self._watching = {Source.MODULE: ExitStack(), Source.OPTIMIZER: ExitStack()}
         self._captures: set[int] = set()  # the threads that are in one
+        self.calls_seen = 0  # of modules and optimizers
         self.step_is_open = False  # a module's, which a stop ends too
 
     def watch(self, undo: ExitStack) -> None:
@@ -120,6 +121,7 @@ class Boundaries:
         self._on_step()
 
     def _after_optimizer(self, optimizer: object) -> None:
+        self.calls_seen += 1
         if self._source is Source.MODULE:
             self._take_over(Source.OPTIMIZER)
         maker = self._maker()
@@ -129,6 +131,7 @@ class Boundaries:
             self._on_step()
 
     def _before_module(self, module: nn.Module) -> None:
+        self.calls_seen += 1
         maker = self._maker()
         if (maker is not None and maker is not module) or _in_backward():
             return
