@@ -7,7 +7,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -29,10 +29,17 @@ class Transparent(nn.Module):
     module: nn.Module
 
 
+_WRAPPERS = frozenset((Transparent, nn.DataParallel, nn.parallel.DistributedDataParallel))
+
+
 def _wrapped(module: nn.Module) -> nn.Module | None:
-    if isinstance(module, Transparent | nn.DataParallel | nn.parallel.DistributedDataParallel):
-        return module.module
-    return next((module._modules[name] for name in _WRAPPED_NAMES if name in module._modules), None)
+    """Each window of a sampler asks this of every module several times, and isinstance is slow."""
+    if not _WRAPPERS.isdisjoint(type(module).__mro__):
+        return cast(nn.Module, module.module)
+    for name in _WRAPPED_NAMES:
+        if name in module._modules:
+            return module._modules[name]
+    return None
 
 
 def _class_name(module: nn.Module) -> str:
