@@ -1,7 +1,7 @@
 """The resident memory of a long recording, with changing shapes and threads that come and go.
 
-It saves as it goes, like a job that is left on, and a save needs memory for a moment. So it compares
-the lowest readings of the second and the last sixth of the run, and fails if that grew by 2 MiB.
+It saves as it goes, like a job that is left on, and a save needs memory for a moment. So it
+compares the lowest readings of the second and the last sixth, and fails if they differ by 2 MiB.
 
     python -m benchmarks.endurance [--minutes 20] [--max-overhead PCT] [--json FILE]
 """

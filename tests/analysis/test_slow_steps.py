@@ -31,7 +31,7 @@ def test_each_slow_step_names_what_grew(tmp_path):
     slept, values = {}, torch.ones(4)
 
     def work():
-        if index in (0, 40):
+        if index in (0, 140):
             slept[index] = timed_sleep(STALL_S)
         for _ in range(30_000 if index == 90 else 1):
             values.neg_()
@@ -49,9 +49,9 @@ def test_each_slow_step_names_what_grew(tmp_path):
     assert slow_steps(profile._snapshot) == slow_steps(profiler.profile._snapshot)
     assert 0 not in [step.index for step in slow_steps(profile._snapshot)]
 
-    stalled = step_number(profile, 40)
+    stalled = step_number(profile, 140)
     for growth in (stalled.phases[0], stalled.modules[0], stalled.places[0]):
-        assert growth.extra_cpu_time_us == pytest.approx(slept[40], rel=0.2)
+        assert growth.extra_cpu_time_us == pytest.approx(slept[140], rel=0.2)
     place = stalled.places[0]
     assert (place.phase, place.module, place.op) == ("forward", "ModuleDict.odd\n", None)
     assert step_number(profile, 70).outside_time_us == pytest.approx(slept[70], rel=0.2)
