@@ -10,13 +10,16 @@ endif
 C_FILES = $(wildcard csrc/*/*.[ch] csrc/*/*.cpp tests/*/*.[ch] benchmarks/*.cpp)
 OFFLINE_INSTALL = $(PYTHON) -m pip install -q --no-index --no-build-isolation --no-deps -e .
 
-.PHONY: demo test test-long lint gpu-check wheel-check use-given-python
+.PHONY: demo test test-browser test-long lint gpu-check wheel-check use-given-python
 
 demo: $(READY)
 	$(PYTHON) examples/transformer.py
 
 test: $(READY)
 	$(PYTHON) -m pytest -m "not (gpu or browser or long)" $(ARGS)
+
+test-browser: $(READY)
+	$(PYTHON) -m pytest -m browser tests/browser $(ARGS)
 
 test-long: $(READY)
 	$(PYTHON) -m pytest -m "long and not gpu" $(ARGS)
@@ -35,7 +38,7 @@ wheel-check: $(READY)
 .venv/dependencies: pyproject.toml
 	python3 -m venv .venv
 	.venv/bin/python -m pip install -q --upgrade 'setuptools>=77' torch==2.13.0
-	.venv/bin/python -m pip install -q -e '.[test,lint]'
+	.venv/bin/python -m pip install -q -e '.[test,browser,lint]'
 	touch $@
 
 .venv/installed: .venv/dependencies setup.py $(wildcard csrc/*/*)

@@ -85,6 +85,12 @@ class Profile:
         if gap := chrome.write(self._snapshot, path, steps):
             warnings.warn(f"torchprof: in {path}, {gap}", stacklevel=2)
 
+    def export_html(self, path: PathLike) -> None:
+        """Writes the report as one page, which needs no network. It leaves warm-up out."""
+        from torchprof.views import html  # Jinja2 is slow to import
+
+        html.write(self._snapshot, path)
+
     def export_stacks(self, path: PathLike, metric: str = "self_cpu_time_total") -> None:
         """Writes folded stacks for flame graph tools, weighted in microseconds.
 
@@ -106,6 +112,11 @@ class Profile:
 
     def __str__(self) -> str:
         return terminal.render(self._snapshot)
+
+    def _repr_html_(self) -> str:
+        from torchprof.views import html
+
+        return html.in_frame(self._snapshot)
 
     def __repr__(self) -> str:
         return f"<Profile {self._snapshot.run.name!r} of {self._snapshot.total.steps} steps>"

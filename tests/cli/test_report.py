@@ -6,13 +6,14 @@ import pytest
 
 from tests.cli.support import FLOPS, cli, python, record, refusal
 from tests.support import small_model
+from tests.views.pages import content_of
 
 
 def test_it_never_imports_torch(saved, tmp_path):
     result = python("-X", "importtime", "-m", "torchprof", "report", saved, cwd=tmp_path)
     imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
     assert "numpy" in imported
-    assert not imported & {"torch", "pyarrow", "http.server"}
+    assert not imported & {"torch", "pyarrow", "http.server", "jinja2"}
     assert result.returncode == 0
     assert "aten::addmm" in result.stdout
 
@@ -36,6 +37,16 @@ def test_by_and_where(saved, capsys):
     assert cli(capsys, "report", saved, "--where", "rank=3").out == "No rows match.\n"
 
 
+def test_html(saved, tmp_path, capsys):
+    assert not cli(capsys, "report", saved, "--html", tmp_path / "page.html").out
+    summary = content_of((tmp_path / "page.html").read_text("utf-8"))["summary"]
+    assert summary["flops"] in (3 * FLOPS, 4 * FLOPS)  # without the warm-up
+    before = saved.read_bytes()
+    assert "the profile itself" in refusal(capsys, "report", saved, "--html", saved)
+    assert saved.read_bytes() == before
+    assert "Is a directory" in refusal(capsys, "report", saved, "--html", tmp_path)
+
+
 def test_names_cannot_drive_the_terminal(tmp_path, capsys):
     model = small_model()
     model.add_module("\x1b[2J\nrelu", model[1].__class__())
@@ -52,6 +63,7 @@ def test_names_cannot_drive_the_terminal(tmp_path, capsys):
         (["--where", "phase=foreward"], "one of other"),
         (["--where", "rank=x"], "a number"),
         (["--where", "op=a", "--where", "op=b"], "once"),
+        (["--html", "page.html", "--json"], "the whole report"),
         (["--colour"], "--colour"),
     ],
 )
@@ -78,6 +90,8 @@ def test_every_verb_refuses_an_unreadable_file_in_one_line(saved, tmp_path, caps
     for command in (
         ["report", bad],
         ["export", bad, "--format", "csv", "-o", output],
+        ["report", bad, "--html", output],
+        ["open", bad],
         ["open", bad, "--perfetto"],
         ["diff", saved, bad],
     ):

@@ -1,11 +1,16 @@
 """The modules by their paths, with repeated blocks folded into one."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from torchprof.analysis.rows import rows
+from torchprof.analysis.rows import Row, rows
 from torchprof.data.snapshot import Snapshot
+
+
+def _by_phase() -> defaultdict[str, float]:
+    return defaultdict(float)
 
 
 @dataclass
@@ -16,32 +21,62 @@ class ModuleNode:
     name: str  # one piece of a path; "*" for numbered siblings that are alike
     copies: int = 1
     calls: int = 0
-    time_us: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))  # by phase
+    time_us: defaultdict[str, float] = field(default_factory=_by_phase)
     flops: int | None = None
     bytes_at_peak: int = 0
     children: dict[str, "ModuleNode"] = field(default_factory=dict)
+    cpu_time_us: defaultdict[str, float] = field(default_factory=_by_phase)
+    members: tuple[str, ...] = ()  # the names that "*" stands for
+    # Only `operator_tree` fills these. What ran outside operators has the name "".
+    bytes_by_kind: Counter[str] = field(default_factory=Counter)
+    parts: dict[str, "ModuleNode"] = field(default_factory=dict)  # operators, or their kernels
 
     @property
     def total_time_us(self) -> float:
         return sum(self.time_us.values())
 
+    def walk(self) -> Iterator["ModuleNode"]:
+        yield self
+        for child in self.children.values():
+            yield from child.walk()
+
     def _add_figures(self, other: "ModuleNode") -> None:
         for phase, time in other.time_us.items():
             self.time_us[phase] += time
+        for phase, time in other.cpu_time_us.items():
+            self.cpu_time_us[phase] += time
         if other.flops is not None:
             self.flops = (self.flops or 0) + other.flops
         self.bytes_at_peak += other.bytes_at_peak
+        for kind, size in other.bytes_by_kind.items():
+            self.bytes_by_kind[kind] += size
+
+    def _part(self, name: str) -> "ModuleNode":
+        if name not in self.parts:
+            self.parts[name] = ModuleNode(name)
+        return self.parts[name]
+
+    def _path(self, module: str | None) -> list["ModuleNode"]:
+        """From this node down to the module's, which it makes if need be."""
+        path = [self]
+        for piece in re.split(r"\.", module, maxsplit=64) if module else ():
+            if piece not in path[-1].children:
+                path[-1].children[piece] = ModuleNode(piece)
+            path.append(path[-1].children[piece])
+        return path
 
     def _absorb(self, twin: "ModuleNode") -> None:
         self._add_figures(twin)
         self.calls += twin.calls
         for name, child in twin.children.items():
             self.children[name]._absorb(child)
+        for name, part in twin.parts.items():
+            self._part(name)._absorb(part)
 
     def _outline(self) -> tuple[object, ...]:
         return tuple(sorted((name, child._outline()) for name, child in self.children.items()))
 
-    def _fold(self) -> None:
+    def fold(self) -> None:
         """Numbered siblings with the same modules inside are blocks of one kind."""
         alike: defaultdict[object, list[ModuleNode]] = defaultdict(list)
         for child in self.children.values():
@@ -51,22 +86,79 @@ class ModuleNode:
             for twin in others:
                 first._absorb(self.children.pop(twin.name))
             if others:
+                first.members = tuple(sorted((block.name for block in (first, *others)), key=int))
                 first.name, first.copies = "*", 1 + len(others)
         for child in self.children.values():
-            child._fold()
+            child.fold()
+
+    def outside_children(self) -> "ModuleNode":
+        """The sum of its parts."""
+        own = ModuleNode("")
+        for part in self.parts.values():
+            own._add_figures(part)
+        return own
+
+    def largest_parts(self, limit: int) -> tuple[list["ModuleNode"], "ModuleNode | None"]:
+        """By their highest share of any figure. The rest come as one, with their number in
+        `copies`."""
+
+        def share(part: ModuleNode) -> float:
+            return max(
+                part.total_time_us / (self.total_time_us or 1),
+                sum(part.cpu_time_us.values()) / (sum(self.cpu_time_us.values()) or 1),
+                part.bytes_at_peak / (self.bytes_at_peak or 1),
+            )
+
+        if len(self.parts) <= limit + 1:
+            return list(self.parts.values()), None
+        ranked = sorted(self.parts.values(), key=share, reverse=True)
+        rest = ModuleNode("", copies=len(ranked) - limit)
+        for part in ranked[limit:]:
+            rest._add_figures(part)
+            rest.calls += part.calls
+        return ranked[:limit], rest
+
+
+def _figures(row: Row, on_gpu: bool) -> ModuleNode:
+    own = ModuleNode("", flops=row.flops, bytes_at_peak=row.bytes_at_peak or 0)
+    own.time_us[row.phase or "other"] = (row.gpu_time_us or 0.0) if on_gpu else row.cpu_time_us
+    own.cpu_time_us[row.phase or "other"] = row.cpu_time_us
+    return own
 
 
 def module_tree(snapshot: Snapshot, on_gpu: bool) -> ModuleNode:
     """The root has no name, and the figures of everything, in a module or not."""
     root = ModuleNode("")
     for row in rows(snapshot, "module", "phase"):
-        own = ModuleNode("", flops=row.flops, bytes_at_peak=row.bytes_at_peak or 0)
-        own.time_us[row.phase or "other"] = (row.gpu_time_us or 0.0) if on_gpu else row.cpu_time_us
-        node = root
-        node._add_figures(own)
-        for piece in re.split(r"\.", row.module, maxsplit=64) if row.module else ():
-            node = node.children.setdefault(piece, ModuleNode(piece))
+        own, path = _figures(row, on_gpu), root._path(row.module)
+        for node in path:
             node._add_figures(own)
-        node.calls += row.calls
-    root._fold()
+        path[-1].calls += row.calls
+    root.fold()
+    return root
+
+
+def operator_tree(snapshot: Snapshot, on_gpu: bool) -> ModuleNode:
+    """Not yet folded. A node's children and parts add up to it; an operator's kernels add up to
+    its GPU time."""
+    root = ModuleNode("")
+    owners: dict[str | None, ModuleNode] = {}
+    for row in rows(snapshot, "module"):
+        owners[row.module] = root._path(row.module)[-1]
+        owners[row.module].calls += row.calls
+    for row in rows(snapshot, "module", "op", "kernel", "phase", "memory_kind"):
+        if row.cpu_time_us or row.gpu_time_us or row.bytes_at_peak or row.flops:
+            own, op = _figures(row, on_gpu), owners[row.module]._part(row.op or "")
+            if row.memory_kind:
+                own.bytes_by_kind[row.memory_kind] = own.bytes_at_peak
+            op._add_figures(own)
+            if row.kernel:
+                op._part(row.kernel)._add_figures(own)
+                op._part(row.kernel).calls += row.calls
+    for row in rows(snapshot, "module", "op"):
+        if row.op and row.op in owners[row.module].parts:
+            owners[row.module].parts[row.op].calls = row.calls
+    for node in reversed(list(root.walk())):  # children first
+        for inner in (*node.children.values(), *node.parts.values()):
+            node._add_figures(inner)
     return root

@@ -5,6 +5,7 @@ Warm-up steps are left out.
 
 import argparse
 import json
+from pathlib import Path
 
 from torchprof.cli.messages import warnings_as_lines
 
@@ -44,6 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="keep only the rows with this value; may be given for several keys",
     )
     parser.add_argument("--json", action="store_true", help="print JSON")
+    parser.add_argument("--html", metavar="FILE", help="write the report as one page instead")
 
 
 @warnings_as_lines()
@@ -54,8 +56,15 @@ def main(options: argparse.Namespace) -> int:
     where = dict(options.where)
     if len(where) < len(options.where):
         raise ValueError("--where takes each key once")
-    profile = load(options.path)
     keys = list(dict.fromkeys([*options.by, *where]))
+    if options.html is not None and (keys or options.json):
+        raise ValueError("--html writes the whole report, so it takes no --by, --where or --json")
+    profile = load(options.path)
+    if options.html is not None:
+        if Path(options.html).exists() and Path(options.html).samefile(options.path):
+            raise ValueError(f"{options.html} is the profile itself; name another file with --html")
+        profile.export_html(options.html)
+        return 0
     if not keys and not options.json:
         print(profile, flush=True)
         return 0

@@ -1,0 +1,127 @@
+"""The events of single steps, laid out in rows."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from torchprof.analysis import idle
+from torchprof.analysis.stretches import Stretch, stretches
+from torchprof.data.snapshot import Snapshot
+from torchprof.data.table import Integers, Kind
+from torchprof.data.timeline import EVENT, Events, is_call, is_gpu_work
+
+MAX_CURVE_POINTS = 1000
+MAX_DEPTH = 40
+
+
+@dataclass(frozen=True)
+class Window:
+    stretch: Stretch
+    step: int | None  # None if the timeline has no whole step
+    start: int
+    end: int
+
+    def events(self) -> Events:
+        """The host's calls and the GPU's work in that time, cut to it."""
+        events = self.stretch.events
+        events = events[(events["end"] > self.start) & (events["start"] < self.end)]
+        for column in ("start", "end"):
+            events[column] = np.clip(events[column], self.start, self.end)
+        return events
+
+    def gaps(self) -> NDArray[np.void]:
+        return idle.gaps(self.stretch.events, self.stretch.strings, self.start, self.end)
+
+
+def windows(snapshot: Snapshot) -> dict[str, Window]:
+    """Of the steps that the timeline holds whole, the "median" and the "slowest". Without any,
+    the "newest" stretch."""
+    steps, found = snapshot.steps[["index", "start", "end"]], stretches(snapshot)
+    whole = [
+        Window(one, *step)
+        for one in found
+        for step in steps[(steps["start"] >= one.start) & (steps["end"] <= one.end)].tolist()
+    ]
+    whole.sort(key=lambda window: window.end - window.start)
+    chosen = {}
+    if whole:
+        chosen["median"] = whole[(len(whole) - 1) // 2]
+    elif found:
+        chosen["newest"] = Window(found[0], None, found[0].start, found[0].end)
+    if len(whole) > 1:
+        chosen["slowest"] = whole[-1]
+    return {name: window for name, window in chosen.items() if len(window.events())}
+
+
+def idle_by_cause_us(gaps: NDArray[np.void]) -> dict[str, float]:
+    """The largest first."""
+    sums = np.bincount(gaps["cause"], gaps["end"] - gaps["start"]) / 1e3
+    return {idle.CAUSES[cause]: float(sums[cause]) for cause in np.argsort(-sums) if sums[cause]}
+
+
+def outer_first(events: Events) -> Events:
+    return events[np.lexsort((events["kind"], -events["end"], events["start"]))]
+
+
+def longest(spans: NDArray[np.void], limit: int) -> NDArray[np.void]:
+    """Of events or gaps, in the order that they had."""
+    return spans[np.sort(np.argsort(spans["start"] - spans["end"], kind="stable")[:limit])]
+
+
+def depths(track: Events) -> list[int]:
+    """For one thread's or stream's events in order, rows in which none overlap."""
+    open_ends: list[int] = []
+    found = []
+    for start, end in track[["start", "end"]].tolist():
+        while open_ends and open_ends[-1] <= start:
+            open_ends.pop()
+        found.append(min(len(open_ends), MAX_DEPTH))
+        open_ends.append(end)
+    return found
+
+
+def tracks(events: Events) -> Iterator[tuple[int, int, Events]]:
+    """A device, its stream or thread, and their events. The host's device is 0."""
+    devices = np.where(is_gpu_work(events), events["device"], 0).astype(np.int64)
+    keys = devices << 32 | events["track"]
+    for key in np.unique(keys).tolist():
+        yield key >> 32, key & 0xFFFFFFFF, events[keys == key]
+
+
+def phase_bands(window: Window) -> list[tuple[int, int, int]]:
+    """The start, end and phase of each run of calls in one phase, but for "other"."""
+    events = window.events()
+    calls = outer_first(
+        events[is_call(events) & (events["phase"] != 0) & (events["kind"] != Kind.REGION)]
+    )
+    if not len(calls):
+        return []
+    firsts = np.flatnonzero(np.diff(calls["phase"].astype(np.int64), prepend=-1))
+    starts, ends = calls["start"][firsts], np.maximum.reduceat(calls["end"], firsts)
+    ends[:-1] = np.minimum(ends[:-1], starts[1:])
+    bands = np.flatnonzero(ends - starts >= (window.end - window.start) // MAX_CURVE_POINTS)
+    columns = (starts, ends, calls["phase"][firsts])
+    return list(zip(*(column[bands].tolist() for column in columns), strict=True))
+
+
+def memory_curve(snapshot: Snapshot, window: Window) -> tuple[Integers, Integers]:
+    """Times and live bytes. Where changes crowd, their highest and their last are kept."""
+    blocks = (
+        block[(block["kind"] == Kind.MEMORY) & (block["device"] == snapshot.main_device)]
+        for piece in snapshot.timeline
+        for block in piece.blocks(window.start, window.end)
+    )
+    changes = np.concatenate([np.empty(0, EVENT), *blocks])
+    changes = changes[np.argsort(changes["start"], kind="stable")]
+    times, live = changes["start"], changes["value"]
+    if len(changes) <= 2 * MAX_CURVE_POINTS:
+        return times, live
+    slots = (times - window.start) // ((window.end - window.start) // MAX_CURVE_POINTS + 1)
+    firsts = np.flatnonzero(np.diff(slots, prepend=-1))
+    lasts = np.append(firsts[1:], len(times)) - 1
+    return (
+        np.column_stack([times[firsts], times[lasts]]).ravel(),
+        np.column_stack([np.maximum.reduceat(live, firsts), live[lasts]]).ravel(),
+    )

@@ -1,0 +1,9 @@
+"""Names that the page repeats are stored once."""
+
+
+class Names(dict[str, int]):
+    """Looking a name up gives its place in `list(names)`."""
+
+    def __missing__(self, name: str) -> int:
+        self[name] = len(self)
+        return self[name]

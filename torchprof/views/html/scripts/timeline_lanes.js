@@ -1,0 +1,79 @@
+// One window of the timeline as lanes of spans. Times are nanoseconds since its start.
+//
+// A span has a start, end, depth, name and color, and perhaps a kind, phase, detail, cause
+// and blame.
+
+/** Autograd's wrapper of a backward node has its module as its detail. */
+function spanLabel(kind, name, detail) {
+  const withoutRoot = (path) => path.slice(path.indexOf(".") + 1);
+  if (kind === "module") return withoutRoot(name);
+  if (name.startsWith("autograd::engine::") && detail) return withoutRoot(detail);
+  return kind === "kernel" ? shortKernel(name) : shortOperator(name);
+}
+
+function trackSpans(track) {
+  return track.start.map((start, index) => {
+    const kind = page.timeline.kinds[track.kind[index]];
+    const phase = page.timeline.phases[track.phase[index]];
+    const name = page.names[track.name[index]] || phase;
+    const detail = page.names[track.detail[index]];
+    return {
+      start,
+      end: start + track.length[index],
+      depth: track.depth[index],
+      name,
+      kind,
+      phase,
+      label: spanLabel(kind, name, detail),
+      detail,
+      color: kind === "copy" || kind === "memset" ? "copy" : kind === "launch" ? "launch" : phase,
+      isSolid: track.device !== "cpu",
+    };
+  });
+}
+
+function gapSpans(stretch) {
+  return stretch.gaps.map(([start, end, index, event]) => {
+    const cause = page.timeline.causes[index];
+    const names = { name: `Idle: ${cause}`, label: cause, color: cause, blame: page.names[event] };
+    return { start, end, depth: 0, cause, ...names };
+  });
+}
+
+/** The GPU comes first, so that what the host did in a gap is just below it. */
+function lanesOf(stretch) {
+  const lane = (title, spans) => ({ title, spans, rows: highest(spans.map((s) => s.depth)) + 1 });
+  const band = ([start, end, name]) => ({ start, end, name, label: name, color: name, depth: 0 });
+  const tracks = (onHost) =>
+    stretch.tracks
+      .filter((track) => (track.device === "cpu") === onHost)
+      .map((track) => lane(`${onHost ? "CPU" : track.device} · ${track.title}`, trackSpans(track)));
+  return [
+    lane(
+      "Phase",
+      stretch.bands.map((b) => ({ ...band(b), isSolid: true })),
+    ),
+    ...tracks(false),
+    lane("GPU idle, by cause", gapSpans(stretch)),
+    ...tracks(true),
+  ].filter((one) => one.spans.length);
+}
+
+/** On each thread, the calls that were open at a moment, from the outermost in. */
+function hostCallsAt(lanes, time) {
+  return lanes
+    .map((lane) =>
+      lane.spans.filter((s) => s.kind && !s.isSolid && s.start <= time && time < s.end),
+    )
+    .filter((calls) => calls.length);
+}
+
+/** The innermost module and what it was running, or else the innermost calls. */
+function hostActivity(lanes, gap) {
+  const threads = hostCallsAt(lanes, (gap.start + gap.end) / 2);
+  const calls = threads.sort((a, b) => a.at(-1).start - b.at(-1).start).at(-1) ?? [];
+  const innermostModule = calls.findLastIndex((call) => call.kind === "module");
+  const shown = calls.slice(Math.max(innermostModule, 0)).map((call) => call.label);
+  if (shown.length > 4) shown.splice(2, shown.length - 3, "…");
+  return shown.join(" › ") || "Python, outside modules and operators";
+}

@@ -1,0 +1,109 @@
+// The module tree that tree.py packed: modules, then their operators, then those's kernels.
+
+const unpackedTrees = {};
+
+function unpackNode([name, type, calls, cpu, gpu, flops, bytes, inner, members], parent) {
+  const byPhase = (times) => page.phases.map((_, index) => (times[index] ?? 0) / 1000);
+  const node = {
+    name: page.names[name],
+    type: page.names[type],
+    CPU: byPhase(cpu),
+    GPU: byPhase(gpu),
+    bytes: page.memory_kinds.map((_, index) => bytes[index] ?? 0),
+    calls,
+    flops,
+    members,
+    parent,
+  };
+  const isNested = node.type === "module" && parent?.path;
+  node.path = isNested ? `${parent.path}.${node.name}` : node.name;
+  node.children = inner.map((packed) => unpackNode(packed, node));
+  return node;
+}
+
+/** "folded" or "whole". */
+function treeRoot(form = "folded") {
+  if (!page.trees[form]) form = "whole";
+  return (unpackedTrees[form] ??= unpackNode(page.trees[form], null));
+}
+
+function* walk(node) {
+  yield node;
+  for (const child of node.children) yield* walk(child);
+}
+
+function nodeLabel(node) {
+  if (node.members) return `${numberRanges(node.members)} ×${node.members.length}`;
+  if (node.type === "kernel") return shortKernel(node.name);
+  return node.parent ? shortOperator(node.name) : "Total";
+}
+
+/** ["1", "2", "3", "7"] reads "[1–3, 7]". */
+function numberRanges(names) {
+  const runs = [];
+  for (const name of names) {
+    if (Number(runs.at(-1)?.at(-1)) === name - 1) runs.at(-1)[1] = name;
+    else runs.push([name]);
+  }
+  return `[${runs.map((run) => run.join("–")).join(", ")}]`;
+}
+
+function treeColumn(title) {
+  return {
+    title,
+    text: true,
+    value: (node) => node.path,
+    format: (_, node) => el(`span.name.${node.type}`, nodeLabel(node)),
+  };
+}
+
+/** The modules that hold a fair share, opened from the largest down until a screen is full. */
+function largestOpened(root, weight, lines = 28) {
+  const open = new Set();
+  const waiting = [...root.children];
+  while (waiting.length) {
+    const node = waiting.sort((a, b) => weight(a) - weight(b)).pop();
+    const leads = node.children.some((child) => child.type === "module");
+    const fits = node.children.length <= lines || !open.size;
+    if (leads && fits && weight(node) > 0.05 * weight(root)) {
+      open.add(node);
+      lines -= node.children.length;
+      waiting.push(...node.children);
+    }
+  }
+  return open;
+}
+
+/** The outermost nodes that match. */
+function searchTree(node, query) {
+  return matches(node.path, query) ? [node] : node.children.flatMap((n) => searchTree(n, query));
+}
+
+/** Shows a tree in a table: all of it, or the matches with what is above and below them. */
+function showTree(table, root, query, weight, wanted = () => true) {
+  if (!query) {
+    table.open = largestOpened(root, weight);
+    return table.show(root.children, wanted);
+  }
+  const found = searchTree(root, query).filter(wanted);
+  const kept = new Set(found.flatMap((node) => [...walk(node)]));
+  table.open = new Set();
+  for (const node of found) {
+    for (let above = node.parent; above; above = above.parent) table.open.add(above);
+  }
+  return table.show(root.children, (n) => wanted(n) && (kept.has(n) || table.open.has(n)));
+}
+
+/** A search for one block, such as "layers.3", finds nothing while the blocks are folded. */
+function formFor(query, chosen) {
+  const isInside = () =>
+    !searchTree(treeRoot(), query)[0] && searchTree(treeRoot("whole"), query)[0];
+  return query && isInside() ? "whole" : chosen;
+}
+
+/** The module in a finding's "file:line in module", or null. */
+function moduleNamedIn(where) {
+  const path = where.split(" in ").at(-1);
+  const found = searchTree(treeRoot(formFor(path, "folded")), path);
+  return found.some((node) => node.type === "module") ? path : null;
+}

@@ -1,0 +1,100 @@
+// Which versions and settings, and what was lost or not checked?
+
+const RECORDED = {
+  ops: "Operators",
+  shapes: "Input shapes",
+  flops: "FLOPs",
+  memory: "Memory",
+  stacks: "Python stacks",
+};
+
+function runCard() {
+  const { run, summary } = page;
+  const onOff = (on) => (on ? "allowed" : "off");
+  const describeGpu = (gpu) =>
+    [gpu.name, gpu.total_bytes && size(gpu.total_bytes), gpu.major && `sm_${gpu.major}${gpu.minor}`]
+      .filter(Boolean)
+      .join(", ");
+  const gpus = run.gpus.map(describeGpu);
+  const counted = (text) => {
+    const cards = gpus.filter((other) => other === text).length;
+    return cards > 1 ? `${cards} × ${text}` : text;
+  };
+  // A trace from another tool does not say how torch was set up.
+  const knowsSettings = page.on_gpu && run.versions.torchprof;
+  return card(
+    "Run",
+    "",
+    pairs([
+      ["Name", run.name],
+      ["Command", page.command && el("code", page.command)],
+      ["Started", page.started],
+      ["Host", run.host],
+      page.processes === 1 && ["Process", run.pid && String(run.pid)],
+      run.rank != null && ["Rank", `${run.rank}${run.world_size ? ` of ${run.world_size}` : ""}`],
+      ["Wall time", `${duration(summary.wall_time_us)}, ${stepsText()}`],
+      ["CPU threads", run.cpu_threads && count(run.cpu_threads)],
+      ...[...new Set(gpus)].map((text) => ["GPU", counted(text)]),
+      knowsSettings && ["TF32 in matmuls", onOff(run.tf32_matmul)],
+      knowsSettings && ["TF32 in cuDNN", onOff(run.tf32_cudnn)],
+      ...Object.entries(run.versions),
+    ]),
+  );
+}
+
+function recordedCard() {
+  const { detail, gpus } = page.run;
+  const yesNo = (on) => (on ? "yes" : "no");
+  return card(
+    "What was recorded",
+    "",
+    pairs([
+      ...Object.entries(RECORDED).map(([field, label]) => [label, yesNo(detail[field])]),
+      (gpus.length || !detail.gpu) && ["GPU work", yesNo(detail.gpu)],
+      ["Timeline", detail.timeline],
+    ]),
+  );
+}
+
+function checksCard() {
+  const { findings, passed, not_checked: skipped } = page.review;
+  const rows = [
+    ...findings.map(({ id, short_where: why }) => ({ id, result: "found", why })),
+    ...passed.map((id) => ({ id, result: "passed", why: "" })),
+    ...Object.entries(skipped).map(([id, why]) => ({ id, result: "not checked", why })),
+  ];
+  const badge = (result) => el(`span.badge.${result.replace(" ", "-")}`, result);
+  const columns = [
+    nameColumn("Check", "id"),
+    { ...column("Where, or why not", "why", (why) => el("span.wrapped", why)), text: true },
+    column("Result", "result", badge),
+  ];
+  return rows.length && card("Checks", "", new Table("Checks", columns).show(rows));
+}
+
+function ranksCard() {
+  const columns = [
+    nameColumn("Rank", "rank"),
+    column("Operator calls", "calls", count),
+    column("CPU time", "cpu_time_us", duration),
+    page.on_gpu && column("GPU time", "gpu_time_us", duration),
+    page.summary.flops && column("Matrix work", "flops", (flops) => metric(flops, "FLOP")),
+  ];
+  return card(
+    "Ranks",
+    perStep,
+    new Table("Ranks", columns, { sortBy: "Rank" }).show(rowsOf("ranks")),
+  );
+}
+
+function detailsView() {
+  return {
+    content: [
+      el(
+        "div.columns",
+        el("div.view", runCard(), page.processes > 1 && ranksCard(), checksCard()),
+        el("div.view", trustCard(), recordedCard()),
+      ),
+    ],
+  };
+}

@@ -1,0 +1,192 @@
+// What is alive at the peak, and who made it?
+
+function shortageBanner(...extra) {
+  const { device, requested_bytes: asked, allocated_bytes: held, reserved_bytes: kept } = page.oom;
+  const where = placeText(page.oom);
+  return el(
+    "div.banner",
+    { role: "alert" },
+    el("strong", `Out of memory on ${device}.`),
+    ` ${size(asked)} was requested${where && ` in ${where}`}, with ${size(held)} allocated`,
+    kept == null ? ". " : ` and ${size(kept)} reserved. `,
+    extra,
+  );
+}
+
+function shortageCard() {
+  const { owners, bytes_by_kind: kinds, allocated_bytes: held } = page.oom;
+  const table = new Table("Largest owners", [
+    nameColumn("Module", "module", (name) => name || "(outside modules)"),
+    nameColumn("Made by", "op"),
+    column("Kind", "memory_kind", (kind) => [swatch(kind), kind]),
+    column("Size", "bytes", size),
+  ]);
+  return card(
+    "When the allocation failed",
+    "the largest owners",
+    labelledStack("Allocated", Object.entries(kinds), held, size),
+    owners.length && table.show(owners),
+  );
+}
+
+function kindParts(node) {
+  return page.memory_kinds.map((kind, index) => [kind, node.bytes[index]]);
+}
+
+function memoryKinds() {
+  const label = page.processes > 1 ? "The ranks’ peaks together" : "Memory in use at the peak";
+  return labelledStack(label, kindParts(treeRoot()), sum(treeRoot().bytes), size);
+}
+
+/** `points` have the time in microseconds as x, and the live bytes as y. */
+function memoryChart(points, length, title, bands = []) {
+  const peak = points.reduce((best, point) => (point.y > best.y ? point : best));
+  const hasReserve = points.some((point) => point.reserved);
+  const top = highest(points.map((point) => Math.max(point.y, point.reserved ?? 0)));
+  const stairs = (sx, sy, value) =>
+    points.flatMap((point, index) => [
+      [sx(point.x), sy(value(point))],
+      [sx(points[index + 1]?.x ?? length), sy(point.last ?? value(point))],
+    ]);
+  const draw = (sx, sy, box) => {
+    const live = stairs(sx, sy, (point) => point.y);
+    const side = sx(peak.x) > box.right - 110 ? -1 : 1;
+    const label = { x: sx(peak.x) + 9 * side, y: sy(peak.y) - 7 };
+    return [
+      bands.map(([start, end, phase]) =>
+        svg("rect", {
+          x: sx(start / 1000),
+          width: sx(end / 1000) - sx(start / 1000),
+          y: box.bottom - 6,
+          height: 6,
+          style: { fill: colorOf(phase) },
+        }),
+      ),
+      area(live, box.bottom - (bands.length ? 6 : 0), "accent"),
+      line(live, "accent"),
+      hasReserve &&
+        line(
+          points.map((p) => [sx(p.x), sy(p.reserved)]),
+          "other",
+          "dashed",
+        ),
+      dots([[sx(peak.x), sy(peak.y)]], "accent", 8),
+      svg("text", { class: side < 0 ? "strong end" : "strong", ...label }, size(peak.y)),
+    ];
+  };
+  const phaseAt = (x) => bands.find(([start, end]) => start <= 1000 * x && 1000 * x <= end)?.[2];
+  const describe = (point) => [
+    size(point.y),
+    [
+      ["At", duration(point.x)],
+      ["Phase", phaseAt(point.x)],
+      hasReserve && ["Reserved", size(point.reserved)],
+    ],
+  ];
+  return [
+    chart({
+      label: "Memory over time",
+      height: 280,
+      points,
+      draw,
+      describe,
+      x: { min: 0, max: length || 1, format: duration, title },
+      y: { min: 0, max: 1.1 * top || 1, format: size, binary: true },
+    }),
+    legend([
+      ["accent", "allocated"],
+      hasReserve && ["other", "reserved"],
+      ...new Set(bands.map(([, , phase]) => phase)),
+    ]),
+  ];
+}
+
+function curveCard() {
+  const step = page.timeline.windows.median;
+  const { curve } = page.memory;
+  const holder = el("div");
+  const options = [step?.memory && ["step", "One step"], curve && ["run", "Whole run"]];
+  const scope = choice("Time shown", options, update);
+
+  function update() {
+    if (scope.value === "step") {
+      const { time, live } = step.memory;
+      const points = time.map((x, index) => ({ x: x / 1000, y: live[index] }));
+      put(holder, memoryChart(points, step.length / 1000, `time in step ${step.step}`, step.bands));
+    } else if (curve) {
+      const points = curve.time.map((x, index) => ({
+        x: x / 1000,
+        y: curve.highest[index],
+        reserved: page.memory.device === "cpu" ? 0 : curve.reserved[index],
+      }));
+      put(
+        holder,
+        memoryChart(points, points.at(-1).x, "time; each point is its stretch’s highest"),
+      );
+    }
+  }
+
+  update();
+  return scope.value && withControls(card("Memory over time", page.memory.device, holder), scope);
+}
+
+function peakCard() {
+  const { peak_bytes: peak, start_bytes: start, reserved_bytes: reserved } = page.summary;
+  const { capacity, place, peak_with_warmup: overall } = page.memory;
+  return card(
+    "The peak",
+    page.memory.device,
+    memoryKinds(),
+    pairs([
+      page.processes > 1 && ["Fullest rank", size(peak)],
+      ["It comes in", placeText(place)],
+      ["At the start", size(start)],
+      reserved != null && ["Reserved", size(reserved)],
+      capacity && ["Capacity", size(capacity)],
+      overall > peak && ["During warm-up", size(overall)],
+    ]),
+    note("What runs at the peak is seldom what owns it: the owners are below."),
+  );
+}
+
+function ownersCard() {
+  const held = (node) => sum(node.bytes);
+  const kindColumn = (kind, index) => ({
+    title: capitalized(kind),
+    value: (node) => node.bytes[index],
+    format: (bytes) => (bytes ? size(bytes) : ""),
+    minor: true,
+  });
+  const columns = [
+    treeColumn("Owner"),
+    ...page.memory_kinds.map(kindColumn),
+    { title: "At peak", value: held, format: size },
+    shareColumn(held, held(treeRoot()), kindParts, size),
+  ];
+  const table = new Table("Owners at the peak", columns, { sortBy: "At peak" });
+  const search = searchBox("Search owners", update);
+
+  function update() {
+    const query = search.value.trim();
+    showTree(table, treeRoot(formFor(query, "folded")), query, held, (node) => held(node) > 0);
+  }
+
+  update();
+  const section = card("Owners at the peak", "by module, then by the operator that allocated");
+  section.append(table.element);
+  return withControls(section, search);
+}
+
+function memoryView() {
+  const missing = page.run.detail.memory
+    ? nothing("No memory was allocated", "torch’s allocators handed out nothing while recording.")
+    : nothing("Memory was not recorded", "Record with ", el("code", "profile_memory=True"), ".");
+  return {
+    content: [
+      page.oom && [shortageBanner(), shortageCard()],
+      page.memory
+        ? [el("div.columns", curveCard(), peakCard()), ownersCard()]
+        : card("Memory", "", missing),
+    ],
+  };
+}

@@ -1,0 +1,143 @@
+// Small parts that the views share.
+
+/** Phases, memory kinds and idle causes each have a colour in theme.css. */
+function colorVariable(name) {
+  return `--${name.replace(/\W+/g, "-")}`;
+}
+
+function colorOf(name) {
+  return `var(${colorVariable(name)}, var(--other))`;
+}
+
+function card(title, subtitle, ...body) {
+  return el("section.card", el("div.card-head", el("h2", title), el("span.muted", subtitle)), body);
+}
+
+function withControls(section, ...controls) {
+  section.firstChild.append(el("div.controls", controls));
+  return section;
+}
+
+function tile(label, value, detail, share = null) {
+  return el(
+    "div.tile",
+    el("div.tile-label", label),
+    el("div.tile-value", value),
+    el("div.muted", detail),
+    share != null && meter(share),
+  );
+}
+
+function meter(share) {
+  return el("span.meter", el("span", { style: { width: `${Math.min(share, 100)}%` } }));
+}
+
+function note(...text) {
+  return el("p.note", text);
+}
+
+function nothing(title, ...text) {
+  return el("div.nothing", el("strong", title), el("p", text));
+}
+
+function pairs(entries) {
+  const known = entries.filter((entry) => entry && entry[1]);
+  return el(
+    "dl.pairs",
+    known.map(([label, value]) => [el("dt", label), el("dd", value)]),
+  );
+}
+
+function link(text, view, target) {
+  return el("button.link", { onclick: () => showView(view, target) }, text);
+}
+
+function swatch(name) {
+  return el("span.swatch", { style: { background: colorOf(name) } });
+}
+
+/** Entries are names, or [name, label, figure]. */
+function legend(entries) {
+  const item = ([name, label = name, figure]) =>
+    el("span", swatch(name), label, figure && el("b", figure));
+  return el(
+    "div.legend",
+    entries.filter(Boolean).map((entry) => item([entry].flat())),
+  );
+}
+
+/** One bar of [name, value] parts, in which `whole` would fill the width. */
+function stack(parts, whole, format) {
+  const segment = ([name, value]) =>
+    el("span", {
+      title: `${name}: ${format(value)}`,
+      style: { width: `${(100 * value) / whole}%`, background: colorOf(name) },
+    });
+  return el("div.stack", parts.filter(([, value]) => value > 0).map(segment));
+}
+
+function labelledStack(label, parts, whole, format) {
+  const shown = parts.filter(([, value]) => value > 0);
+  const total = sum(shown.map(([, value]) => value));
+  const named = shown.filter(([, value]) => value > 0.002 * total);
+  return el(
+    "div.breakdown",
+    el("div.breakdown-head", label, el("b", format(total))),
+    stack(shown, whole, format),
+    legend(named.map(([name, value]) => [name, name, format(value)])),
+  );
+}
+
+/** A row of buttons, one for each [value, label]. It is left out if there is nothing to choose. */
+function choice(label, options, onChoice) {
+  const offered = options.filter(Boolean);
+  const group = el("div.choice", { role: "group", "aria-label": label });
+  group.hidden = offered.length < 2;
+  group.mark = (value) => {
+    group.value = value;
+    offered.forEach(([own], index) =>
+      group.children[index].setAttribute("aria-pressed", own === value),
+    );
+  };
+  const choose = (value) => {
+    group.mark(value);
+    onChoice();
+  };
+  put(
+    group,
+    offered.map(([value, text]) => el("button", { onclick: () => choose(value) }, text)),
+  );
+  group.mark(offered[0]?.[0]);
+  return group;
+}
+
+function searchBox(placeholder, onChange) {
+  const box = el("input", {
+    type: "search",
+    placeholder,
+    "aria-label": placeholder,
+    spellcheck: "false",
+    oninput: () => onChange(),
+    onkeydown: onKeys({
+      Escape() {
+        box.value = "";
+        box.blur();
+        onChange();
+      },
+      ArrowDown: () => box.closest("[role=tabpanel]").querySelector("tr[tabindex='0']")?.focus(),
+    }),
+  });
+  return box;
+}
+
+function showTooltip(x, y, title, entries) {
+  const tooltip = document.getElementById("tooltip");
+  put(tooltip, el("strong", title), pairs(entries)).hidden = false;
+  const { offsetWidth: width, offsetHeight: height } = tooltip;
+  tooltip.style.left = `${Math.max(4, Math.min(x + 14, innerWidth - width - 20))}px`;
+  tooltip.style.top = `${Math.max(4, y + height + 24 > innerHeight ? y - height - 14 : y + 18)}px`;
+}
+
+function hideTooltip() {
+  document.getElementById("tooltip").hidden = true;
+}

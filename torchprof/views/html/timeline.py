@@ -1,0 +1,88 @@
+"""A step's events, as the columns that scripts/timeline_canvas.js draws."""
+
+from typing import Any
+
+import numpy as np
+
+from torchprof.analysis import idle, step_timeline
+from torchprof.analysis.step_timeline import Window
+from torchprof.data.snapshot import Snapshot
+from torchprof.data.table import PHASES, Kind, device_name
+from torchprof.data.timeline import Events, is_call
+from torchprof.views.html.names import Names
+
+MAX_SPANS = 15_000
+MAX_GAPS = 5_000
+MAX_TRACKS = 32
+
+
+def _track(snapshot: Snapshot, names: Names, origin: int, events: Events) -> dict[str, Any]:
+    strings = snapshot.strings
+    details = np.where(is_call(events), events["value"], 0)
+    return {
+        "start": (events["start"] - origin).tolist(),
+        "length": (events["end"] - events["start"]).tolist(),
+        "depth": step_timeline.depths(events),
+        "name": [names[strings[name]] for name in events["name"].tolist()],
+        "detail": [names[strings[detail]] for detail in details.tolist()],
+        "kind": events["kind"].tolist(),
+        "phase": events["phase"].tolist(),
+    }
+
+
+def _idle(names: Names, window: Window) -> dict[str, Any]:
+    gaps, origin = window.gaps(), window.start
+    strings, event_names = window.stretch.strings, window.stretch.events["name"]
+    shown = step_timeline.longest(gaps, MAX_GAPS)[["start", "end", "cause", "event"]].tolist()
+    return {
+        "idle": step_timeline.idle_by_cause_us(gaps),
+        "gaps": [
+            (start - origin, end - origin, cause, names[strings[event_names[at] * (at >= 0)]])
+            for start, end, cause, at in shown
+        ],
+    }
+
+
+def _window(snapshot: Snapshot, names: Names, window: Window, has_gaps: bool) -> dict[str, Any]:
+    table, origin = snapshot.total.table, window.start
+    threads = dict(table[table["kind"] == Kind.THREAD][["tag", "name"]].tolist())
+    every = window.events()
+    spans = step_timeline.outer_first(step_timeline.longest(every, MAX_SPANS))
+    tracks = sorted(step_timeline.tracks(spans), key=lambda track: -len(track[2]))[:MAX_TRACKS]
+    times, live = step_timeline.memory_curve(snapshot, window)
+    return {
+        "step": window.step,
+        "length": window.end - origin,
+        "left_out": len(every) - sum(len(events) for _, _, events in tracks),
+        "bands": [
+            (start - origin, end - origin, PHASES[phase])
+            for start, end, phase in step_timeline.phase_bands(window)
+        ],
+        "tracks": [
+            {
+                "device": device_name(device),
+                "title": f"stream {number}"
+                if device
+                else snapshot.strings[threads.get(number, 0)] or f"thread {number}",
+                **_track(snapshot, names, origin, events),
+            }
+            for device, number, events in sorted(tracks, key=lambda track: track[:2])
+        ],
+        **(_idle(names, window) if has_gaps else {"idle": {}, "gaps": []}),
+        "memory": {"time": (times - origin).tolist(), "live": live.tolist()}
+        if snapshot.run.detail.memory and len(times)
+        else None,
+    }
+
+
+def timeline(snapshot: Snapshot, names: Names, has_gaps: bool) -> dict[str, Any]:
+    """Times are nanoseconds since each window's start."""
+    return {
+        "kinds": [kind.name.lower() for kind in Kind],
+        "phases": PHASES,
+        "causes": idle.CAUSES,
+        "windows": {
+            name: _window(snapshot, names, window, has_gaps)
+            for name, window in step_timeline.windows(snapshot).items()
+        },
+    }

@@ -1,0 +1,75 @@
+"""The module tree, as the nested lists that scripts/tree.js reads."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torchprof.analysis.module_tree import ModuleNode, operator_tree
+from torchprof.data.snapshot import Snapshot
+from torchprof.views.html.names import Names
+
+MAX_OPERATORS = 12_000  # in one tree: each module gets its share, and joins the rest
+MIN_OPERATORS_PER_MODULE = 2
+MAX_KERNELS_PER_OPERATOR = 12
+
+
+@dataclass
+class _Packer:
+    names: Names
+    phases: Sequence[str]
+    kinds: Sequence[str]
+    steps: int
+    on_gpu: bool
+    operators_per_module: int
+
+    def times(self, by_phase: Mapping[str, float]) -> list[int]:
+        return [round(1e3 * by_phase.get(phase, 0) / self.steps) for phase in self.phases]
+
+    def node(self, node: ModuleNode, type_: str, name: str, inner: list[Any]) -> list[Any]:
+        return [
+            self.names[name],
+            self.names[type_],
+            float(f"{node.calls / self.steps:.6g}"),
+            self.times(node.cpu_time_us),
+            self.times(node.time_us) if self.on_gpu and node.total_time_us else [],
+            node.flops and node.flops / self.steps,
+            [node.bytes_by_kind[kind] for kind in self.kinds] if node.bytes_at_peak else [],
+            inner,
+            *([node.members] if node.members else []),
+        ]
+
+    def operator(self, op: ModuleNode, unnamed: str) -> list[Any]:
+        kernels, rest = op.largest_parts(MAX_KERNELS_PER_OPERATOR)
+        inner = [self.node(kernel, "kernel", kernel.name, []) for kernel in kernels]
+        if rest:
+            inner.append(self.node(rest, "rest", f"({rest.copies:,} more kernels)", []))
+        return self.node(op, "operator" if op.name else "rest", op.name or unnamed, inner)
+
+    def module(self, node: ModuleNode, is_root: bool = False) -> list[Any]:
+        ops, rest = node.largest_parts(
+            MAX_OPERATORS // 50 if is_root else self.operators_per_module
+        )
+        own = [self.operator(op, "(outside operators)") for op in ops]
+        if rest:
+            own.append(self.node(rest, "rest", f"({rest.copies:,} more operators)", []))
+        inner = [self.module(child) for child in node.children.values()]
+        if inner and own and (is_root or len(own) > 1):  # they would crowd out the modules
+            name = "(outside modules)" if is_root else "(its own work)"
+            own = [self.node(node.outside_children(), "rest", name, own)]
+        return self.node(node, "module", node.name, inner + own)
+
+
+def trees(
+    snapshot: Snapshot, names: Names, on_gpu: bool, phases: Sequence[str], kinds: Sequence[str]
+) -> dict[str, Any]:
+    """With every block, and with repeated ones folded if there are any. Times are nanoseconds."""
+    root = operator_tree(snapshot, on_gpu)
+
+    def packed() -> list[Any]:
+        share = max(MAX_OPERATORS // sum(1 for _ in root.walk()), MIN_OPERATORS_PER_MODULE)
+        packer = _Packer(names, phases, kinds, max(snapshot.total.steps, 1), on_gpu, share)
+        return packer.module(root, is_root=True)
+
+    whole = packed()
+    root.fold()
+    return {"whole": whole, "folded": packed() if any(n.members for n in root.walk()) else None}
