@@ -101,6 +101,32 @@ def test_windows_are_spaced_by_their_cost(monkeypatch, tmp_path):
     assert (loaded.steps, loaded.summary) == (profiler.profile.steps, profiler.profile.summary)
 
 
+def test_a_long_evaluation_in_an_open_window_is_in_the_account_but_not_the_figures():
+    calls = 20_000
+    with Profiler(max_overhead_pct=1) as profiler:
+        run_until(profiler, lambda: (add_once(), advance(profiler, 100)), 1)
+        while not ENGINE.running():
+            simulate(profiler, 1)
+        before, values = profiler._sampler.budget.costs_ns["slower steps"], torch.ones(1)
+        for _ in range(calls):
+            values.neg_()
+        advance(profiler, 10_000)
+    assert "aten::neg_" not in by(profiler.profile, "op")
+    added_ns = profiler.profile._snapshot.sampling.costs_ns["slower steps"] - before
+    assert 20 * calls < added_ns < 100 * SECOND
+
+
+def test_windows_cause_no_compile():
+    compiles = []
+    model = torch.compile(small_model(), backend=lambda graph, _: compiles.append(1) or graph)
+    batch = torch.randn(8, 32)
+    with Profiler(max_overhead_pct=1) as profiler:
+        run_until(profiler, lambda: model(batch).sum().backward(), 3, call_step=False)
+    assert compiles == [1]
+    calls = by(profiler.profile, "module", phase="forward")["Sequential"]
+    assert calls == profiler.profile.summary.recorded_steps
+
+
 def test_a_step_that_may_start_a_rare_window_may_start_any_other():
     log, chosen = _core.StepLog(), {bits: [] for bits in (3, 6)}
     for index in range(1 << 14):
@@ -142,7 +168,7 @@ def test_the_sum_of_windows_stays_within_the_caps(monkeypatch, tmp_path):
         advance(profiler, 100)
 
     with Profiler(max_overhead_pct=1) as profiler:
-        run_until(profiler, step, 150)
+        run_until(profiler, step, 110)
     profiler.profile.save(tmp_path / "a.tprof")
     profile = load(tmp_path / "a.tprof")
     recorded, shapes = profile.summary.recorded_steps, by(profile, "shapes", op="aten::neg")

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from torchprof import _core
+from torchprof.analysis.overhead import host_cost_us
 from torchprof.api import budget as budgets
 from torchprof.api.budget import Budget
 from torchprof.api.cycles import Cycles
@@ -112,6 +113,8 @@ class Sampler:
                     self._continue(self._window, wall_ns)
                 elif not self._ending:
                     self._consider()
+                if self._window and not self._process:  # a signal's handler has stopped it
+                    self._close(self._window, keep=False)
             except Exception as error:
                 self._give_up(error)
 
@@ -224,15 +227,20 @@ class Sampler:
 
     def _close(self, window: _Window, keep: bool) -> None:
         gpu_wait_ns, began = self._wait_for_gpu(), self._now()
-        snapshot = window.recording.close() if keep else None
+        longest_ns = max([began - gpu_wait_ns - self.log.step_start, *window.walls[1:]])
+        overlong = longest_ns > budgets.SPIKE * window.usual_ns
+        snapshot = window.recording.close() if keep or overlong else None
         window.recording.abandon()
         self._window, closed = None, self._now()
-        if snapshot:
+        if snapshot and keep:
             self._keep(snapshot, window)
         costs = window.costs_ns | {"stopping": closed - began}
         if window.walls:
             first, *others = window.walls
             costs["slower steps"] = budgets.slowdown_ns(first, others, gpu_wait_ns, window.usual_ns)
+        if snapshot and overlong:  # no unrecorded step says how long that should have taken
+            estimate_ns = round(1e3 * (host_cost_us(snapshot) or 0))
+            costs["slower steps"] = max(costs.get("slower steps", 0), estimate_ns)
         self._unrecorded_from, self.log.step_start = self.log.count, self._now()
         costs["adding up"] = self.log.step_start - closed
         self.budget.add_window(costs, self._elapsed_ns(), window.attached)

@@ -23,7 +23,8 @@ def _past(
     keys = np.array([table[column][rows] for column in alike])
     order = np.lexsort(keys)
     keys = keys[:, order]
-    return rows[order[most:][(keys[:, most:] == keys[:, :-most]).all(axis=0)]]
+    past: NDArray[np.intp] = rows[order[most:][(keys[:, most:] == keys[:, :-most]).all(axis=0)]]
+    return past
 
 
 def _within_caps(table: Table, other: int) -> Table:
@@ -60,9 +61,9 @@ def without_unused_strings(snapshot: Snapshot) -> Snapshot:
     """It reads all of the timeline."""
     used, shortage = np.zeros(len(snapshot.strings), bool), snapshot.shortage
     used[0] = True
-    for holder in (*snapshot.parts, *([shortage] if shortage else [])):
+    for table in [part.table for part in snapshot.parts] + ([shortage.table] if shortage else []):
         for column in tables.STRING_COLUMNS:
-            used[holder.table[column]] = True
+            used[table[column]] = True
     for step in snapshot.slow_steps:
         used[step.shares["module"]] = used[step.shares["op"]] = True
     for piece in snapshot.timeline:
@@ -72,7 +73,7 @@ def without_unused_strings(snapshot: Snapshot) -> Snapshot:
     new_ids = np.where(used, np.cumsum(used) - 1, 0)
     return replace(
         snapshot,
-        strings=[snapshot.strings[index] for index in np.flatnonzero(used)],
+        strings=[snapshot.strings[index] for index in np.flatnonzero(used).tolist()],
         parts=tuple(replace(p, table=tables.renamed(p.table, new_ids)) for p in snapshot.parts),
         shortage=shortage and replace(shortage, table=tables.renamed(shortage.table, new_ids)),
         timeline=tuple(piece.renamed(new_ids) for piece in snapshot.timeline),
