@@ -5,12 +5,17 @@ _PAINTED = "async () => { for (const _ of [1, 2, 3]) await new Promise(requestAn
 
 
 class Report:
-    def __init__(self, tab, path):
-        self.tab, self.path = tab, path
+    def __init__(self, tab):
+        self.tab, self.path = tab, None
         self.complaints, self.requests = [], []
         tab.on("console", lambda message: self.complaints.append(message.text))
         tab.on("pageerror", lambda error: self.complaints.append(error.stack))
         tab.on("request", lambda request: self.requests.append(request.url))
+
+    def reset(self, path):
+        self.path, self.complaints, self.requests = path, [], []
+        self.tab.set_viewport_size({"width": 1280, "height": 900})
+        self.tab.emulate_media(color_scheme="light")
 
     def open(self, profile, view=None):
         profile.export_html(self.path)
