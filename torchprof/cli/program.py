@@ -6,10 +6,11 @@ import pkgutil
 import runpy
 import sys
 from collections.abc import Callable, Sequence
-from importlib.machinery import ModuleSpec, SourceFileLoader
+from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+
+from torchprof.record.imports import AfterImport
 
 
 class Program:
@@ -59,34 +60,7 @@ class Program:
         return 1
 
 
-class _ImportWatch:
-    # The second imports torch itself, and would be half imported when the callback needs it.
-    WATCHED = ("torch", "torchprof.api")
-
-    def __init__(self, callback: Callable[[], None]) -> None:
-        self._callback = callback
-
-    def find_spec(self, name: str, *where: Any) -> ModuleSpec | None:
-        if name not in self.WATCHED:
-            return None
-        others = [finder for finder in sys.meta_path if finder is not self]
-        spec = next(filter(None, (finder.find_spec(name, *where) for finder in others)), None)
-        if spec and spec.loader:
-            loader, execute = spec.loader, spec.loader.exec_module
-
-            def execute_then_tell(module: ModuleType) -> None:
-                execute(module)
-                if self in sys.meta_path and module.__name__ == name:
-                    sys.meta_path.remove(self)
-                    self._callback()
-
-            loader.exec_module = execute_then_tell  # type: ignore[method-assign]
-        return spec
-
-
 def when_torch_is_imported(callback: Callable[[], None]) -> None:
     """Importing it first would void what a program sets beforehand, such as OMP_NUM_THREADS."""
-    if "torch" in sys.modules:
-        callback()
-    else:
-        sys.meta_path.insert(0, _ImportWatch(callback))
+    # The second imports torch itself, and would be half imported when the callback needs it.
+    AfterImport(callback, "torch", "torchprof.api")

@@ -1,7 +1,5 @@
 """Shows torch.compile's own work as the phase compile, and hides the operators that it runs."""
 
-import importlib.abc
-import importlib.machinery
 import re
 import sys
 import threading
@@ -13,6 +11,7 @@ from typing import Any
 
 from torchprof import _core
 from torchprof.data.snapshot import Recompiles
+from torchprof.record.imports import AfterImport
 from torchprof.record.patches import harmless, patch, untraced
 
 COMPILER = "torch._dynamo.convert_frame"
@@ -32,29 +31,6 @@ def _note_recompile(where: str, again: int, seen: dict[str, Any]) -> None:
         recompiles[name] = Recompiles(again + (not gave_up), guard[:MAX_GUARD_CHARACTERS], gave_up)
 
 
-class _AfterImport(importlib.abc.MetaPathFinder):
-    """Importing dynamo takes a second, so it is hooked only if the program imports it."""
-
-    def __init__(self, callback: Callable[[ModuleType], None]) -> None:
-        self._callback = callback
-
-    def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
-        if name != COMPILER:
-            return None
-        spec: Any = importlib.machinery.PathFinder.find_spec(name, path)
-        if spec is not None:
-            execute = spec.loader.exec_module
-
-            def execute_then_call(module: ModuleType) -> None:
-                del spec.loader.exec_module
-                execute(module)
-                if self in sys.meta_path:
-                    self._callback(module)
-
-            spec.loader.exec_module = execute_then_call
-        return spec
-
-
 class _Hooks:
     def __init__(self, undo: ExitStack) -> None:
         self._undo = undo
@@ -62,7 +38,8 @@ class _Hooks:
         self._callbacks = harmless(self._begin_late_work), harmless(self._end_late_work)
         self._active = True
 
-    def install(self, compiler: ModuleType) -> None:
+    def install(self) -> None:
+        compiler = sys.modules[COMPILER]
         patch(self._undo, compiler, "_compile", self._wrap)
         self._register()
         self._undo.callback(self._unregister)
@@ -120,14 +97,5 @@ class _Hooks:
 
 def hook(undo: ExitStack) -> None:
     recompiles.clear()
-    install = harmless(_Hooks(undo).install)
-    if COMPILER in sys.modules:
-        install(sys.modules[COMPILER])
-        return
-    finder = _AfterImport(install)
-    sys.meta_path.insert(0, finder)
-
-    @undo.callback
-    def remove_finder() -> None:
-        with suppress(ValueError):
-            sys.meta_path.remove(finder)
+    # Importing dynamo takes a second, so it is hooked only if the program imports it.
+    undo.callback(AfterImport(harmless(_Hooks(undo).install), COMPILER).cancel)
