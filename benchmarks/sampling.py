@@ -24,7 +24,8 @@ from typing import Any
 import torch
 
 from benchmarks import loads
-from benchmarks.overhead import finish, prepare_to_fork
+from benchmarks.overhead import prepare_to_fork
+from benchmarks.turns import finish
 from torchprof import Profile, Profiler, _core
 from torchprof.analysis.summary import sampling_overhead_pct
 from torchprof.api import autosave

@@ -6,7 +6,7 @@
 #include <string.h>
 
 /* How long the program runs, for each thing that a toll copies, before the next is taken. */
-enum { RUN_NS_PER_ITEM = 2000, FIXED_ITEMS = 256 };
+enum { RUN_NS_PER_ITEM = 8000, FIXED_ITEMS = 64 };
 
 struct tp_toll {
     int users;

@@ -1,6 +1,6 @@
 /* The slowest steps of one recording, each between two tolls: copies of the calls and times alone.
  *
- * A toll costs a few nanoseconds a node, so after a usual step one is taken only if the last is old
+ * A toll costs up to 30 ns a node, so after a usual step one is taken only if the last is old
  * enough for that not to matter. A slow step may therefore share its tolls with a few usual steps
  * before it. All of this is under the engine's lock of the recordings. */
 #ifndef TP_CORE_SLOW_STEPS_H
