@@ -125,6 +125,9 @@ def test_a_finding_leads_to_its_gaps_and_the_timeline_zooms(report, tmp_path):
     report.press("0")
     timeline.get_by_role("button", name="Slowest step").click()
     assert shown.inner_text() == "showing 3.00 ms of 3.00 ms"
+    timeline.get_by_role("searchbox").fill("")
+    timeline.locator("tbody tr").nth(1).click()  # the 100 us after the batch, and as much each side
+    assert shown.inner_text() == "showing 300 \u00b5s of 3.00 ms"
 
 
 def test_a_finding_leads_to_its_module(report):

@@ -33,7 +33,11 @@ def test_a_gpu_run(report):
     assert "GPU idle" in texts["summary"]
     assert "[1\u20135] \u00d75" in texts["modules"]  # layer3 has six blocks; the first differs
     assert "NVIDIA H100" in texts["details"]
-    assert report.show("memory").locator(".chart .line").count() == 1
+    memory = report.show("memory")
+    peak = memory.locator(".breakdown-head b").inner_text()
+    for scope in ("Whole run", "One step"):
+        memory.get_by_role("button", name=scope).click()
+        assert memory.locator(".chart .strong").text_content() == peak
     operators = report.show("operators")
     assert "memory 3.35 TB/s" in operators.locator("svg").text_content()
     assert operators.locator(".bubble").count() > 20

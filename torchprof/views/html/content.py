@@ -4,6 +4,7 @@ import shlex
 from datetime import UTC, datetime
 from typing import Any
 
+from torchprof import _core
 from torchprof.analysis import roofline
 from torchprof.analysis import summary as summaries
 from torchprof.analysis.busy import gpu_busy_pct
@@ -13,7 +14,7 @@ from torchprof.analysis.memory import out_of_memory
 from torchprof.analysis.quality import assess
 from torchprof.analysis.rows import Row, rows
 from torchprof.data.snapshot import Snapshot
-from torchprof.data.table import device_name
+from torchprof.data.table import CPU, device_name
 from torchprof.views import advice
 from torchprof.views.html.names import Names
 from torchprof.views.html.steps import steps
@@ -75,9 +76,13 @@ def _memory(whole: Snapshot, snapshot: Snapshot) -> dict[str, Any] | None:
     points = snapshot.curves.get(device)
     curve = None
     if points is not None and len(points):
-        origin = int(points["time"][0])
-        curve = {column: points[column].tolist() for column in ("highest", "last", "reserved")}
-        curve["time"] = (points["time"] - origin).tolist()
+        curve = {
+            "time": (points["time"] - points["time"][0]).tolist(),
+            "highest": points["highest"].tolist(),
+            "last": points["last"].tolist(),
+            "reserved": None if device == CPU else points["reserved"].tolist(),
+            "slots": _core.CURVE_POINTS,
+        }
     gpu = next((gpu for gpu in snapshot.run.gpus if gpu.index == device - 1), None)
     return {
         "device": device_name(device),

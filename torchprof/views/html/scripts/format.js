@@ -70,6 +70,11 @@ function shortOperator(name) {
   return name.replace("autograd::engine::evaluate_function: ", "autograd: ");
 }
 
+/** Without the trailing inputs that are no tensors. */
+function shortShapes(shapes) {
+  return shapes.replace(/(, \[\]){1,64}\]$/, "]");
+}
+
 function placeText({ module, op, phase }) {
   const names = [module, op].filter(Boolean).join(", ");
   if (phase === "other") return names;

@@ -94,7 +94,9 @@ class Table {
       cells[0].prepend(el("span.twisty", { style: { "margin-left": `${depth * 16}px` } }));
     }
     const onclick = () => {
-      if (getSelection().isCollapsed) this.go(row, opens ? !this.open.has(row) : undefined);
+      if (!getSelection().isCollapsed) return;
+      this.go(row, opens ? !this.open.has(row) : undefined);
+      if (!this.isTree) this.onChoice?.(row);
     };
     const tree = { "aria-level": depth + 1, "aria-expanded": opens ? this.open.has(row) : null };
     return el("tr", { tabindex: -1, onclick, ...(this.isTree && tree) }, cells);

@@ -100,7 +100,7 @@ class TimelineCanvas {
       ["Length", duration((span.end - span.start) / 1000)],
       ["Starts at", duration(span.start / 1000)],
       ["Phase", span.phase],
-      [/^[[(]/.test(span.detail) ? "Shapes" : "Module", span.detail],
+      [/^[[(]/.test(span.detail) ? "Shapes" : "Module", shortShapes(span.detail ?? "")],
       ["Because of", span.blame],
       span.cause && ["The host was in", hostActivity(this.lanes, span)],
     ]);
@@ -164,7 +164,7 @@ class TimelineCanvas {
       if (right <= left) continue;
       const top = lane.top + span.depth * SPAN_HEIGHT;
       const isStrong = span.isSolid || span.cause;
-      const fade = this.isChosen(span) ? 1 : 0.15;
+      const fade = this.isChosen(span) ? 1 : 0.25;
       pen.globalAlpha = fade * (isStrong ? 1 : span.kind === "module" ? 0.55 : 0.33);
       pen.fillStyle = color(span.color);
       const drawn = right - left > 3 ? right - left - 0.7 : Math.max(right - left, 0.25);

@@ -73,7 +73,8 @@ function hostActivity(lanes, gap) {
   const threads = hostCallsAt(lanes, (gap.start + gap.end) / 2);
   const calls = threads.sort((a, b) => a.at(-1).start - b.at(-1).start).at(-1) ?? [];
   const innermostModule = calls.findLastIndex((call) => call.kind === "module");
-  const shown = calls.slice(Math.max(innermostModule, 0)).map((call) => call.label);
+  const label = (call) => (call.kind === "module" ? call.name : call.label);
+  const shown = calls.slice(Math.max(innermostModule, 0)).map(label);
   if (shown.length > 4) shown.splice(2, shown.length - 3, "…");
   return shown.join(" › ") || "Python, outside modules and operators";
 }

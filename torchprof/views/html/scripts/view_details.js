@@ -66,8 +66,8 @@ function checksCard() {
   const badge = (result) => el(`span.badge.${result.replace(" ", "-")}`, result);
   const columns = [
     nameColumn("Check", "id"),
-    { ...column("Where, or why not", "why", (why) => el("span.wrapped", why)), text: true },
     column("Result", "result", badge),
+    { ...column("Where, or why not", "why", (why) => el("span.wrapped", why)), text: true },
   ];
   return rows.length && card("Checks", "", new Table("Checks", columns).show(rows));
 }

@@ -46,7 +46,7 @@ function memoryChart(points, length, title, bands = []) {
   const stairs = (sx, sy, value) =>
     points.flatMap((point, index) => [
       [sx(point.x), sy(value(point))],
-      [sx(points[index + 1]?.x ?? length), sy(point.last ?? value(point))],
+      [sx(points[index + 1]?.x ?? length), sy(value(point))],
     ]);
   const draw = (sx, sy, box) => {
     const live = stairs(sx, sy, (point) => point.y);
@@ -101,6 +101,17 @@ function memoryChart(points, length, title, bands = []) {
   ];
 }
 
+/** Each of the curve's entries ends a slot. Its last value holds through any quiet time after it. */
+function wholeRunPoints({ time, highest: most, last, reserved, slots }) {
+  const slot = time.at(-1) / slots;
+  return time.flatMap((end, index) => {
+    const point = (at, y) => ({ x: at / 1000, y, reserved: reserved?.[index] });
+    const start = Math.max(time[index - 1] ?? 0, end - slot);
+    const isQuiet = (time[index + 1] ?? Infinity) - end > 2 * slot;
+    return [point(start, most[index]), ...(isQuiet ? [point(end, last[index])] : [])];
+  });
+}
+
 function curveCard() {
   const step = page.timeline.windows.median;
   const { curve } = page.memory;
@@ -114,15 +125,8 @@ function curveCard() {
       const points = time.map((x, index) => ({ x: x / 1000, y: live[index] }));
       put(holder, memoryChart(points, step.length / 1000, `time in step ${step.step}`, step.bands));
     } else if (curve) {
-      const points = curve.time.map((x, index) => ({
-        x: x / 1000,
-        y: curve.highest[index],
-        reserved: page.memory.device === "cpu" ? 0 : curve.reserved[index],
-      }));
-      put(
-        holder,
-        memoryChart(points, points.at(-1).x, "time; each point is its stretch’s highest"),
-      );
+      const points = wholeRunPoints(curve);
+      put(holder, memoryChart(points, points.at(-1).x, "time"));
     }
   }
 

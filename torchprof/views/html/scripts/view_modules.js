@@ -1,5 +1,6 @@
 // Which layer costs most, in each phase?
 
+/** Only times are kept by phase, so a chosen `phase` has no other figures. */
 function moduleColumns(processor, time, phase) {
   const root = treeRoot();
   const shown = page.phases.filter(
@@ -17,14 +18,14 @@ function moduleColumns(processor, time, phase) {
   const rate = (node) => (node.flops && time(node) ? (1e6 * node.flops) / time(node) : null);
   return [
     treeColumn("Module"),
-    { ...column("Calls", "calls", (calls) => (calls ? count(calls) : "")), minor: true },
+    !phase && { ...column("Calls", "calls", (calls) => (calls ? count(calls) : "")), minor: true },
     ...(shown.length > 1 && !phase ? shown.map(phaseColumn) : []),
     { title: "Time", value: time, format: duration },
     shareColumn(time, time(root), parts),
     root.flops &&
       isTimed &&
       !phase && { title: "Rate", value: rate, format: flopRate, minor: true },
-    page.memory && { title: "At peak", value: (node) => sum(node.bytes), format: size },
+    page.memory && !phase && { title: "At peak", value: (node) => sum(node.bytes), format: size },
   ];
 }
 

@@ -18,7 +18,7 @@ function operatorColumns(table, rows) {
   return [
     isKernels && nameColumn("Kernel", "kernel", shortKernel),
     nameColumn(isKernels ? "Launched by" : "Operator", "op", shortOperator),
-    table === "shapes" && nameColumn("Input shapes", "shapes"),
+    table === "shapes" && nameColumn("Input shapes", "shapes", shortShapes),
     column("Calls", "calls", count),
     {
       title: "Self time",
@@ -72,18 +72,16 @@ function rooflineChart(points, isChosen, onChoice) {
   const roofs = Object.entries(ROOFS)
     .map(([type, name]) => [name, 1e12 * page.peaks?.[type]])
     .filter(([, rate]) => rate);
-  const decades = (values) => ({
+  const span = (values, room) => ({
     min: 10 ** Math.floor(Math.log10(lowest(values) / 1.2)),
-    max: 10 ** Math.ceil(Math.log10(highest(values) * 1.2)),
+    max: room * highest(values),
     log: true,
   });
   const ridges = roofs.map(([, rate]) => rate / (1e9 * page.peaks.bandwidth));
   const rates = [...points.map((point) => point.y), ...roofs.map(([, rate]) => rate)];
-  const x = {
-    ...decades([...points.map((p) => p.x), ...ridges.map((at) => 2 * at)]),
-    format: count,
-  };
-  const y = { ...decades(rates), max: 1.8 * highest(rates), format: metric, title: "FLOP/s" };
+  const intensities = [...points.map((point) => point.x), ...ridges];
+  const x = { ...span(intensities, 3), format: count, title: "FLOP per byte moved" };
+  const y = { ...span(rates, 1.8), format: metric, title: "FLOP/s" };
   const longest = highest(points.map(ownTime)) || 1;
   const operators = [...new Set(points.map((point) => point.op))].slice(0, 5);
   const color = (op) => (operators.includes(op) ? `series-${operators.indexOf(op)}` : "other");
@@ -98,7 +96,7 @@ function rooflineChart(points, isChosen, onChoice) {
   const describe = (point) => [
     point.op,
     [
-      ["Shapes", point.shapes],
+      ["Shapes", shortShapes(point.shapes)],
       ["Self time", duration(ownTime(point))],
       ["Rate", flopRate(point.y)],
       ["FLOP per byte", number(point.x)],
@@ -114,7 +112,7 @@ function rooflineChart(points, isChosen, onChoice) {
       describe,
       onChoice,
       scatter: true,
-      x: { ...x, title: "FLOP per byte moved" },
+      x,
       draw: (sx, sy) => [
         roofs.length && roofLines(roofs, x, y, sx, sy),
         points.map((point) => bubble(point, sx, sy)),

@@ -177,7 +177,7 @@ function costliestCard() {
 function summaryFlame() {
   const weight = (node) => sum(node[mainProcessor]);
   const flame = new Flame({ maxDepth: 7 }).show(treeRoot(), weight, duration);
-  const section = card("Modules", `${mainProcessor} time ${perStep} · click to zoom`, flame);
+  const section = card("Flame graph", `${mainProcessor} time ${perStep} · click to zoom`, flame);
   return withControls(section, link("Module tree", "modules"));
 }
 

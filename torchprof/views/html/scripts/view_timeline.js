@@ -26,13 +26,11 @@ function gapsCard(stretch, lanes, isChosen, onChoice) {
     .sort((a, b) => length(b) - length(a))
     .slice(0, LISTED_GAPS)
     .map((gap) => ({ ...gap, host: hostActivity(lanes, gap) }));
-  const zoomLink = (start, gap) =>
-    el("button.link", { tabindex: -1, onclick: () => onChoice(gap) }, duration(start / 1000));
   const columns = [
     nameColumn("The host was in", "host"),
     { ...column("Cause", "cause", (cause) => [swatch(cause), cause]), text: true },
     rows.some((gap) => gap.blame) && { ...nameColumn("Because of", "blame"), minor: true },
-    column("Starts at", "start", zoomLink),
+    column("Starts at", "start", (start) => el("span.link", duration(start / 1000))),
     { title: "Length", value: length, format: duration },
   ];
   const table = new Table("Longest gaps", columns, { sortBy: "Length", pageSize: 10, onChoice });
@@ -75,7 +73,9 @@ function timelineView() {
   function highlight() {
     const stretch = windows[which.value];
     const query = search.value.trim();
-    canvas.isChosen = (span) => !query || matches(span.name, query);
+    // A search for a cause leaves the calls and kernels clear, since they explain its gaps.
+    const isCause = page.timeline.causes.includes(query);
+    canvas.isChosen = (span) => (isCause && !span.cause) || matches(span.name, query);
     canvas.draw();
     const zoomIn = (gap) => {
       canvas.zoomTo(gap);
