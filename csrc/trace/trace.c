@@ -1,5 +1,6 @@
 #include "trace/trace.h"
 
+#include "core/stalls.h"
 #include "trace/chrome.h"
 #include "trace/inputs.h"
 
@@ -366,6 +367,9 @@ bool tp_trace_read_event(tp_trace *trace, tp_json *json) {
     if (event.type == TP_TRACED_LAUNCH) {
         event.link = integer(fields[CORRELATION], -1);
         trace->found[TP_FOUND_API_CALLS]++;
+        if (tp_stall_named(event.name->text) > TP_STALL_COPY) {
+            event.type = TP_TRACED_STALL;
+        }
     }
     trace->found[TP_FOUND_GPU_WORK] += on_gpu;
     trace->found[TP_FOUND_MEMORY] += of_memory;

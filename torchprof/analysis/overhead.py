@@ -42,8 +42,8 @@ def overhead_pct(snapshot: Snapshot) -> float | None:
         return None
     wall_us, table = total.wall_ns / 1e3, total.table
     if records := int(table["calls"][np.isin(table["kind"], GPU_KINDS)].sum()):
-        # While the GPU is busy, the host's time costs nothing.
+        # The host's time costs nothing while it is ahead, which it seldom is of a half idle GPU.
         busy_us = int(table["busy_ns"].sum()) / (1e3 * snapshot.processes)
         on_gpu_us = records * RECORD_NS / (1e3 * snapshot.processes)
-        cost_us = max(min(cost_us, wall_us - busy_us), min(on_gpu_us, wall_us / 2))
+        cost_us = max(cost_us * min(1, 2 * (1 - busy_us / wall_us)), min(on_gpu_us, wall_us / 2))
     return 100 * cost_us / max(wall_us - cost_us, wall_us / 4)

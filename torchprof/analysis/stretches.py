@@ -43,7 +43,11 @@ class Stretch:
     strings: Sequence[str]
     start: int
     end: int
-    steps: int  # 0 if it is less than a whole one
+    step_ends: Integers  # of its whole steps; none if it is less than one
+
+    @property
+    def steps(self) -> int:
+        return len(self.step_ends)
 
     @cached_property
     def callers(self) -> Integers:
@@ -111,7 +115,7 @@ def _stretch(snapshot: Snapshot, piece: Piece, room: int) -> Stretch | None:
         start = int(whole["start"][0])
     if len(steps):
         end = int(steps["end"][-1])
-    return Stretch(events, snapshot.strings, start, end, len(whole)) if start < end else None
+    return Stretch(events, snapshot.strings, start, end, whole["end"]) if start < end else None
 
 
 def stretches(snapshot: Snapshot) -> list[Stretch]:

@@ -10,10 +10,13 @@ from torchprof.views import text
 FULL_FINDINGS = 3  # the others get a line each
 
 
-def short_place(where: str) -> str:
-    """A library's file keeps its package's name, and any other file only its own."""
+def short_place(where: str, room: int) -> str:
+    """A library's file keeps its package's name, any other file only its own, and a module's path
+    as much of its end as there is room for."""
     line, separator, module = where.rpartition(" in ") if " in " in where else (where, "", "")
     line = re.sub(r"^.*/(?:site|dist)-packages/([^/]+/)(?:.*/)?|^.*/", r"\1", line)
+    while len(line + separator + module) > room and "." in module.lstrip("~."):
+        module = "~." + module.lstrip("~.").partition(".")[2]
     return line + separator + module
 
 
@@ -45,8 +48,9 @@ def findings(review: Review) -> Iterator[str]:
         )
         share = review.share(finding)
         ceiling = f"{saving} {text.percent(100 * share):>4}" if share else "unknown"
-        label = f"{number} {finding.id}  {short_place(finding.where or '')}"
-        yield text.fitted(label, text.width() - len(ceiling) - 2) + "  " + ceiling
+        label, room = f"{number} {finding.id}  ", text.width() - len(ceiling) - 2
+        label += short_place(finding.where or "", room - len(label))
+        yield f"{text.fitted(label, room)}  {ceiling}"
         if number <= FULL_FINDINGS:
             yield text.wrapped(f"  {finding.message} {finding.fix}", "  ")
 

@@ -12,7 +12,7 @@ from torchprof.analysis.quality import assess
 from torchprof.analysis.rows import Row, rows
 from torchprof.data.snapshot import Place, Snapshot
 from torchprof.data.table import CPU, device_name
-from torchprof.views import advice, text
+from torchprof.views import advice, ranks, text
 
 MODULE_LINES = 8
 TABLE_LINES = 4
@@ -297,9 +297,10 @@ def render(snapshot: Snapshot) -> str:
         list(report.headline()),
         list(advice.findings(report.review)),
         list(report.phases()),
+        [ranks.render(snapshot, text.width())],
         list(report.regions()),
         list(report.modules()),
         list(report.work()),
         [*report.memory(), *report.trust()],
     ]
-    return "\n\n".join("\n".join(filter(None, lines)) for lines in sections if lines)
+    return "\n\n".join("\n".join(filter(None, lines)) for lines in sections if any(lines))

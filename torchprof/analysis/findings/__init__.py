@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from torchprof.analysis.findings import arithmetic, feeding, fusion, memory, python
+from torchprof.analysis.findings import arithmetic, feeding, fusion, memory, python, ranks
 from torchprof.analysis.findings.case import Case
 from torchprof.analysis.findings.finding import Finding, NotCheckedError
 from torchprof.analysis.idle import Idle
@@ -31,10 +31,15 @@ GPU_CHECKS: dict[str, Check] = {
     "unfused-pointwise": fusion.unfused_pointwise,
 }
 
+RANK_CHECKS: dict[str, Check] = {
+    "straggler": lambda case: ranks.straggler(case.snapshot),
+    "exposed-communication": lambda case: ranks.exposed_communication(case.snapshot),
+}
+
 
 @dataclass(frozen=True)
 class Review:
-    """A run without a GPU has the GPU's checks in none of these."""
+    """Checks on GPUs, or on ranks, are in none of these if the run had none."""
 
     findings: list[Finding]  # the largest share first
     passed: list[str]
@@ -53,8 +58,10 @@ class Review:
 def review(snapshot: Snapshot) -> Review:
     case = Case(without_warmup(snapshot))
     result = Review([], [], {}, case.idle, case.step_us, case.peak_bytes)
-    gpu_unseen = not case.run.detail.gpu
-    for name, check in (CHECKS | (GPU_CHECKS if case.on_gpu or gpu_unseen else {})).items():
+    checks = CHECKS | (GPU_CHECKS if case.on_gpu or not case.run.detail.gpu else {})
+    if max(case.run.world_size or 1, snapshot.processes) > 1:
+        checks |= RANK_CHECKS
+    for name, check in checks.items():
         try:
             if case.step_us <= 0 or len(case.table) <= case.snapshot.processes:
                 raise NotCheckedError("nothing ran")

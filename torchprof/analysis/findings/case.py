@@ -49,6 +49,11 @@ class Case:
         self.card = roofline.peaks(snapshot)
         walls = snapshot.steps["end"] - snapshot.steps["start"]
         self.step_us = float(walls.mean() if len(walls) else snapshot.total.wall_ns) / 1e3
+        gpus = max(len(self.run.gpus) / snapshot.processes, 1)
+        self.busy_us = self.per_step(self.table["busy_ns"].sum()) / (1e3 * gpus)
+        if len(walls):  # in a short run, the host can finish its steps long before the GPU does
+            own_gpu_us = snapshot.steps["gpu_ns"].mean() / (1e3 * gpus * snapshot.processes)
+            self.step_us = max(self.step_us, min(self.busy_us, float(own_gpu_us)))
         self.memory = snapshot.total.memory.get(snapshot.main_device)
         self.peak_bytes = self.memory.peak_bytes if self.memory else 0
 
@@ -70,11 +75,7 @@ class Case:
 
     @cached_property
     def idle_us(self) -> float:
-        if self.idle:
-            return self.idle.total_us
-        busy_us = self.per_step(self.table["busy_ns"].sum()) / 1e3
-        gpus = max(len(self.run.gpus) / self.snapshot.processes, 1)
-        return max(0.0, self.step_us - busy_us / gpus)
+        return self.idle.total_us if self.idle else max(0.0, self.step_us - self.busy_us)
 
     def kernel_advice(self, fix: str) -> str:
         if self.on_gpu and 100 * (1 - self.idle_us / self.step_us) < HOST_BOUND_PCT:
@@ -165,7 +166,14 @@ class Case:
         module, names = max(alike.items(), key=lambda item: sums[item[1]].sum())
         lines = np.append(self.table["line"], 0)[self.owners(self.table["line"] > 0)]
         line = int(np.bincount(lines, amounts * np.isin(self.modules, names)).argmax())
-        return place(self.strings[line], module if len(names) > 1 else self.strings[names[0]])
+        op = self.owners(self.table["kind"] == Kind.OP)[amounts.argmax()]
+        module = module if len(names) > 1 else self.strings[names[0]]
+        return place(self.strings[line], module) or (self.text("name", op) if op >= 0 else None)
+
+    def outermost(self, amounts: Amounts | Integers) -> str | None:
+        """Likewise, for what concerns a whole model."""
+        models = (self.table["kind"] == Kind.MODULE) & ~self.children(self.modules > 0)
+        return self.where(self.totals(models, amounts)) or self.where(amounts)
 
 
 def place(line: str, module: str) -> str | None:

@@ -24,6 +24,11 @@ def _recurs(idle: Idle, times: int) -> bool:
     return times >= max(2, idle.steps / 2)
 
 
+def _how_often(idle: Idle, times: int) -> str:
+    rate = round(times / idle.steps, 1)
+    return "once" if rate == 1 else f"{count(rate)} times"
+
+
 def _culprit(idle: Idle, cause: str) -> tuple[str | None, str]:
     """The place that most of a cause's idle time comes from, and the operator there."""
     times: Counter[tuple[str, str, str]] = Counter()
@@ -58,9 +63,8 @@ def host_sync(case: Case) -> Finding | None:
     return Finding(
         id="host-sync",
         where=where,
-        message=f"The host waits for the GPU {count(round(waits / idle.steps, 1))} times "
-        f"{case.each_step}, most dearly in {op or 'an explicit synchronize'}, and the GPU "
-        "then runs dry.",
+        message=f"The host waits for the GPU {_how_often(idle, waits)} {case.each_step}, "
+        f"chiefly in {op or 'an explicit synchronize'}, and the GPU then runs dry.",
         fix=fix,
         saves_us=saves_us,
     )
@@ -85,7 +89,7 @@ def launch_bound(case: Case) -> Finding | None:
         return None
     return Finding(
         id="launch-bound",
-        where=case.where(np.where(case.table["kind"] == Kind.KERNEL, case.table["calls"], 0)),
+        where=case.outermost(np.where(case.table["kind"] == Kind.KERNEL, case.table["calls"], 0)),
         message=f"The host cannot keep up with {count(round(len(kernels) / idle.steps))} kernels "
         f"{case.each_step} of typically {duration(median_us)}: the GPU is "
         f"{percent(idle.busy_pct)} busy.",
@@ -136,8 +140,8 @@ def allocator_churn(case: Case) -> Finding | None:
     return Finding(
         id="allocator-churn",
         where=where,
-        message=f"The allocator asks CUDA for memory {count(round(mallocs / idle.steps, 1))} times "
-        f"{case.each_step}, and gives some back {count(round(frees / idle.steps, 1))} times.",
+        message=f"The allocator asks CUDA for memory {_how_often(idle, mallocs)} "
+        f"{case.each_step}, and gives some back {_how_often(idle, frees)}.",
         fix=fix,
         saves_us=saves_us,
         saves_bytes=spare if case.matters(saves_bytes=spare) else None,

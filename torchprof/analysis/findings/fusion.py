@@ -117,7 +117,8 @@ def _chains(stretch: Stretch) -> Iterator[tuple[int, list[int], int]]:
     forward = np.isin(events["phase"][work], [PHASES.index("forward"), PHASES.index("other")])
     fits = ((counts | casts) & np.array(large, bool))[inverse] & forward
     modules = stretch.modules[work]
-    breaks = ~fits | (modules != np.roll(modules, 1))
+    steps = np.searchsorted(stretch.step_ends, events["start"][stretch.callers[work]])
+    breaks = ~fits | (modules != np.roll(modules, 1)) | (steps != np.roll(steps, 1))
     chains = np.where(fits, np.cumsum(breaks) + 1, 0)
     counted = fits & counts[inverse]
     for chain in np.flatnonzero(np.bincount(chains, counted) >= SHORTEST_CHAIN).tolist():

@@ -138,10 +138,9 @@ def unused_autograd(case: Case) -> Finding | None:
         return None
     if case.snapshot.total.steps < 2:
         raise NotCheckedError("backward may come after this one step")
-    outermost = (case.table["kind"] == Kind.MODULE) & ~case.children(case.modules > 0)
     return Finding(
         id="unused-autograd",
-        where=case.where(case.totals(outermost, saved)) or case.where(saved),
+        where=case.outermost(saved),
         message=f"Forward saves {size(saved.sum())} for a backward that never runs.",
         fix="Run it under torch.inference_mode() or torch.no_grad().",
         saves_bytes=int(saved.sum()),

@@ -39,8 +39,7 @@ def _uncovered_us(case: Case, wait_us: float) -> float:
             seen_us += float((waits["end"] - waits["start"]).sum()) / (1e3 * idle.steps)
         if seen_us > wait_us / 2:  # else the timeline's few steps missed the long waits
             return wait_us * min(1, idle.by_cause_us.get("data loading", 0) / seen_us)
-    gpu_us = case.per_step(case.table["busy_ns"].sum()) / 1e3
-    return min(wait_us, max(0, case.step_us - gpu_us))
+    return min(wait_us, max(0, case.step_us - case.busy_us))
 
 
 def data_loading(case: Case) -> Finding | None:

@@ -4,6 +4,7 @@ from torchprof.analysis.findings.finding import SMALLEST_SHARE, Finding, NotChec
 from torchprof.analysis.ranks import Comparison, NoSharedStepsError, compare_ranks, late_rank
 from torchprof.analysis.rows import rows
 from torchprof.data.snapshot import Snapshot
+from torchprof.data.units import duration
 
 _FIXES = {
     "data": "Give that rank's loader the same work and workers as the others; check its storage",
@@ -26,11 +27,6 @@ def _compared(snapshot: Snapshot) -> Comparison:
     return found
 
 
-def _ms(microseconds: float) -> str:
-    decimals = 0 if microseconds >= 1e5 else 1 if microseconds >= 1e3 else 3
-    return f"{microseconds / 1e3:,.{decimals}f} ms"
-
-
 def _each_step(snapshot: Snapshot, found: Comparison, microseconds: float) -> float:
     """Where no step was kept whole, the same share of one."""
     total = snapshot.total
@@ -48,11 +44,12 @@ def straggler(snapshot: Snapshot) -> Finding | None:
     place = "outside the model and the optimizer" if phase == "other" else f"in {phase}"
     return Finding(
         id="straggler",
-        where=None,
-        message=f"Rank {late.rank} works {_ms(late.working_us)} "
-        f"{'a step' if found.steps else 'in all'}, and the next slowest {_ms(second.working_us)}. "
+        where=f"rank {late.rank}",
+        message=f"Rank {late.rank} works {duration(late.working_us)} "
+        f"{'a step' if found.steps else 'in all'}, and the next slowest "
+        f"{duration(second.working_us)}. "
         f"It loses most {place}, and is last into {late.last_pct:.0f}% of its collectives.",
-        fix=_FIXES.get(phase, _UNEVEN),
+        fix=_FIXES.get(phase, _UNEVEN) + ".",
         saves_us=_each_step(snapshot, found, late.working_us - second.working_us),
         rank=late.rank,
     )
@@ -73,7 +70,7 @@ def exposed_communication(snapshot: Snapshot) -> Finding | None:
         return None
     worst = max(found.collectives, key=lambda one: one.exposed_transfer_us or 0)
     message = (
-        f"Transfer with no computing beside it takes {_ms(slowest.transfer_us)} "
+        f"Transfer with no computing beside it takes {duration(slowest.transfer_us)} "
         f"{'a step' if found.steps else 'in all'}. Most is in {worst.calls:,.0f} x {worst.name}."
     )
     # Without the collectives, this rank would not wait in them either.
@@ -91,5 +88,9 @@ def exposed_communication(snapshot: Snapshot) -> Finding | None:
     elif "reduce" in worst.name:
         fix = "Start reducing earlier with smaller buckets (bucket_cap_mb), or reduce in 16 bits"
     return Finding(
-        id="exposed-communication", where=None, message=message, fix=fix, saves_us=saves_us
+        id="exposed-communication",
+        where=worst.name,
+        message=message,
+        fix=f"{fix}.",
+        saves_us=saves_us,
     )
