@@ -1,5 +1,6 @@
 """Builds torchprof._core. Everything else about the package is in pyproject.toml."""
 
+import os
 import runpy
 import shutil
 from pathlib import Path
@@ -35,6 +36,9 @@ class BuildCore(build_ext):
 
 
 OPTIMISE = ["-O2", "-flto=auto", "-fvisibility=hidden", "-fno-plt"]
+if sanitizers := os.environ.get("TORCHPROF_SANITIZE"):  # for the tests, such as address,undefined
+    # Python's own flags would make signed overflow wrap, unseen.
+    OPTIMISE = ["-O1", "-fno-wrapv", f"-fsanitize={sanitizers}", "-fno-sanitize-recover=all"]
 
 setup(
     cmdclass={"build_ext": BuildCore},

@@ -14,6 +14,7 @@ from torchprof.analysis.flat import flat_rows
 from torchprof.analysis.memory import OutOfMemory, out_of_memory
 from torchprof.analysis.quality import Quality, assess
 from torchprof.analysis.rows import Row, rows
+from torchprof.analysis.slow_steps import slow_steps
 from torchprof.analysis.summary import Step, Summary, steps, summarize, without_warmup
 from torchprof.data import loading, tprof
 from torchprof.data.files import PathLike
@@ -46,7 +47,7 @@ class Profile:
 
     @cached_property
     def steps(self) -> list[Step]:
-        """The newest 16,384 recorded steps."""
+        """The newest 16,384. Under sampling, those between windows have only their wall time."""
         return steps(self._snapshot)
 
     @cached_property
@@ -64,7 +65,8 @@ class Profile:
         return out_of_memory(self._snapshot)
 
     def without_warmup(self) -> "Profile":
-        """Without the first step and any slow or compiling ones after it, as reports have it."""
+        """As reports have it: without the first step, any slow or compiling ones after it, and a
+        long stretch after the last."""
         return Profile(without_warmup(self._snapshot))
 
     def key_averages(self, group_by_input_shape: bool = False) -> KeyAverages:
@@ -107,6 +109,7 @@ class Profile:
             "findings": [dataclasses.asdict(finding) for finding in self.findings],
             "steps": [dataclasses.asdict(step) for step in self.steps],
             "rows": flat_rows(self._snapshot, "module", "op", "kernel", "phase"),
+            "slow_steps": [dataclasses.asdict(step) for step in slow_steps(self._snapshot)],
             "oom": self.oom and dataclasses.asdict(self.oom),
         }
 

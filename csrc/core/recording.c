@@ -128,6 +128,10 @@ static void read_live_bytes(tp_ledger *ledger, int64_t *cpu, int64_t *fullest_gp
     tp_lock_give(&ledger->lock);
 }
 
+static bool may_end_warmup(int64_t steps) {
+    return steps < (1 << TP_WARMUP_MARKS) && (steps & (steps - 1)) == 0;
+}
+
 static void end_step(tp_recording *recording, int64_t now, tp_step_source source, uint64_t maker,
                      bool again) {
     tp_engine *engine = recording->engine;
@@ -162,8 +166,9 @@ static void end_step(tp_recording *recording, int64_t now, tp_step_source source
     }
     pop_marks(recording, recording->stale_marks ? 1 : TP_MAX_MARKS);
     recording->stale_marks = false;
-    if (steps < (1 << TP_WARMUP_MARKS) && (steps & (steps - 1)) == 0) {
-        if (recording->marks[recording->mark_count - 1]->steps == steps) {
+    int64_t marked = recording->marks[recording->mark_count - 1]->steps;
+    if (may_end_warmup(steps) || steps == marked || 8 * steps >= 9 * marked) {
+        if (steps == marked || !may_end_warmup(marked)) {
             pop_marks(recording, recording->mark_count - 1);
         }
         push_mark(recording, now);

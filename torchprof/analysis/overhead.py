@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from torchprof.analysis.summary import sampling_overhead_pct
 from torchprof.data.snapshot import Snapshot
 from torchprof.data.table import GPU_KINDS, Kind
 
@@ -36,7 +37,9 @@ def host_cost_us(snapshot: Snapshot) -> float | None:
 
 
 def overhead_pct(snapshot: Snapshot) -> float | None:
-    """How much longer the recorded time was than it would have been."""
+    """How much longer the recorded time was than it would have been. A sampled run measures it."""
+    if snapshot.sampling:
+        return sampling_overhead_pct(snapshot)
     cost_us, total = host_cost_us(snapshot), snapshot.total
     if cost_us is None or not total.wall_ns:
         return None

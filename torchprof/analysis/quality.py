@@ -10,15 +10,13 @@ from torchprof.analysis.overhead import overhead_pct
 from torchprof.analysis.rows import groups
 from torchprof.data.snapshot import Snapshot
 from torchprof.data.table import GPU_KINDS, OTHER, Kind
-from torchprof.data.units import duration
 
-LONG_TAIL = 0.2  # of the time in steps
 _TALLY_NOTES = {
     "dropped_records": "{:,} GPU records were dropped for lack of room",
     "bad_time_records": "{:,} GPU records had no valid time and are left out",
     "unmatched_records": "{:,} GPU records matched no launch and are unattributed",
     "uncaptured_records": "{:,} replayed GPU records are unattributed: their graph's capture "
-    "was not seen, so capture it inside a recording",
+    "was not seen, which takes a recording that is not sampled",
     "late_records": "{:,} GPU records came too late to be checked for overlap in the busy time",
     "capped_nodes": "{:,} calls found the tree full and are counted under (other)",
     "capped_names": "{:,} names were cut or found no room, and may show as (other)",
@@ -84,13 +82,6 @@ def _notes(snapshot: Snapshot) -> Iterator[str]:
             f"{count:,} region calls, past {_core.MAX_REGIONS_PER_PARENT} names at one place, "
             "are named (other)"
         )
-    if 0 < snapshot.total.steps == len(snapshot.steps):
-        in_steps_ns = int((snapshot.steps["end"] - snapshot.steps["start"]).sum())
-        if (rest_ns := snapshot.total.wall_ns - in_steps_ns) > LONG_TAIL * in_steps_ns:
-            yield (
-                f"{duration(rest_ns / 1e3)} of the recording lie outside its steps, and what ran "
-                "then counts in the figures per step"
-            )
     if snapshot.total.steps > len(snapshot.steps):
         yield f"only the newest {len(snapshot.steps):,} steps are listed; totals cover them all"
     if any("_MultiProcessingDataLoaderIter" in text for text in snapshot.strings):

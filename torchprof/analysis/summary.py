@@ -7,8 +7,12 @@ import numpy as np
 from torchprof import _core
 from torchprof.analysis.rows import groups, rows
 from torchprof.data.slow_steps import SLOW_STEP
-from torchprof.data.snapshot import Snapshot
+from torchprof.data.snapshot import Part, Snapshot
 from torchprof.data.table import CPU, PHASES, Kind
+from torchprof.data.units import duration
+
+LONG_TAIL = 0.05  # of the wall time
+SHORTEST_TAIL_NS = 20_000_000
 
 
 @dataclass(frozen=True)
@@ -160,7 +164,44 @@ def _warmup_parts(snapshot: Snapshot) -> int:
     return chosen
 
 
-def without_warmup(snapshot: Snapshot) -> Snapshot:
+def tail_ns(snapshot: Snapshot) -> int:
+    """The time after the last step, short of what the GPU still had to do of the steps."""
+    last, steps = snapshot.parts[-1], snapshot.steps
+    if snapshot.sampling or not len(steps) or last.steps > len(steps):
+        return 0
+    walls = steps["end"] - steps["start"]
+    backlog_ns = max(0, int(steps["gpu_ns"].sum()) // snapshot.processes - int(walls.sum()))
+    return max(0, last.wall_ns - int(walls[len(walls) - last.steps :].sum()) - backlog_ns)
+
+
+def _without_tail(snapshot: Snapshot) -> Snapshot:
+    """Such as saving the model, or a final evaluation. The last part's few steps go with it."""
+    *parts, last = snapshot.parts
+    after_ns, count = tail_ns(snapshot), len(snapshot.steps) - last.steps
+    long = after_ns > max(LONG_TAIL * snapshot.total.wall_ns, SHORTEST_TAIL_NS)
+    if not long or count < 1 or 4 * last.steps > snapshot.total.steps:
+        return snapshot
+    if snapshot.processes > 1:  # then the last part has the ranks' peaks, whenever they came
+        peaks = last.table.copy()
+        for column in _core.COLUMNS[_core.COLUMNS.index("calls") : -1]:
+            peaks[column] = 0
+        parts.append(Part(0, 0, peaks, last.memory))
+    kept = snapshot.steps[:count]
+    end, with_steps = int(kept["end"][-1]), f", with the last {last.steps:,}" * bool(last.steps)
+    return replace(
+        snapshot,
+        parts=tuple(parts),
+        steps=kept,
+        slow_steps=tuple(s for s in snapshot.slow_steps if s.index <= kept["index"][-1]),
+        notes=(
+            *snapshot.notes,
+            f"the {duration(after_ns / 1e3)} after the steps are left out{with_steps}",
+        ),
+        timeline=tuple(replace(p, end=min(p.end, end)) for p in snapshot.timeline if p.start < end),
+    )
+
+
+def _without_leading_parts(snapshot: Snapshot) -> Snapshot:
     count = _warmup_parts(snapshot)
     if count == 0:
         return snapshot
@@ -186,3 +227,8 @@ def without_warmup(snapshot: Snapshot) -> Snapshot:
             if piece.end > start
         ),
     )
+
+
+def without_warmup(snapshot: Snapshot) -> Snapshot:
+    """And without a long tail after the steps."""
+    return _without_tail(_without_leading_parts(snapshot))

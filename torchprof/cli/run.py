@@ -16,6 +16,7 @@ import threading
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from torchprof.cli.launcher import all_ranks, default_output
 from torchprof.cli.messages import say
 from torchprof.data.files import expand_output
 
@@ -38,7 +39,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "-o",
         "--output",
         metavar="FILE",
-        help="where to save; {rank}, {pid} and {host} expand (default: SCRIPT.{pid}.tprof)",
+        help="where to save; {rank}, {pid} and {host} expand "
+        "(default: SCRIPT.{pid}.tprof, or for several ranks SCRIPT.JOB/rank{rank}.tprof)",
     )
     parser.add_argument("--force", action="store_true", help="overwrite an earlier profile")
     parser.add_argument(
@@ -141,10 +143,13 @@ class _Recorder:
         if not run.rank:
             print(f"\n{profile}\n", file=sys.stderr)
         path = output_path(self._output, run)
-        if path.is_file() and path.stat().st_mtime_ns != self._existing.get(path):
-            say(f"saved. To read it again: torchprof report {shlex.quote(str(path))}")
-        else:
+        if not path.is_file() or path.stat().st_mtime_ns == self._existing.get(path):
             say(f"no profile was saved in {path}")
+        elif (run.world_size or 1) == 1:
+            say(f"saved. For the full report: torchprof open {shlex.quote(str(path))}")
+        elif run.rank == 0:
+            everyone = shlex.quote(str(all_ranks(self._output)))
+            say(f"that was rank 0. To compare all {run.world_size:,}: torchprof report {everyone}")
 
 
 def main(options: argparse.Namespace) -> int:
@@ -154,7 +159,7 @@ def main(options: argparse.Namespace) -> int:
     if not command:
         raise ValueError("run needs a script, or -m and a module")
     program = Program(command[0], command[1:], options.is_module)
-    default = f"{program.name}.{{pid}}.tprof"
+    default = default_output(program.name)
     output = Path(default if options.output is None else options.output).absolute()
     existing = _existing_files(output)
     if existing and not options.force:

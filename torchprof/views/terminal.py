@@ -12,10 +12,11 @@ from torchprof.analysis.quality import assess
 from torchprof.analysis.rows import Row, rows
 from torchprof.data.snapshot import Place, Snapshot
 from torchprof.data.table import CPU, device_name
-from torchprof.views import advice, ranks, text
+from torchprof.views import advice, ranks, steps, text
 
 MODULE_LINES = 8
 TABLE_LINES = 4
+SLOW_STEP_LINES = 2
 SMALLEST_SHARE = 0.01
 PHASE_ORDER = ("data", "forward", "recompute", "backward", "optimizer", "compile", "other")
 
@@ -57,15 +58,15 @@ class _Report:
 
     def title(self) -> Iterator[str]:
         run, summary = self.snapshot.run, self.summary
-        steps = text.plural(summary.recorded_steps, "step")
+        counted = text.plural(summary.recorded_steps, "step")
         if summary.steps != summary.recorded_steps:
-            steps = f"{summary.recorded_steps:,} of {text.plural(summary.steps, 'step')} recorded"
+            counted = f"{summary.recorded_steps:,} of {text.plural(summary.steps, 'step')} recorded"
         if self.snapshot.warmup_steps:
-            steps += f" ({self.snapshot.warmup_steps} of warm-up left out)"
+            counted += f" ({self.snapshot.warmup_steps} of warm-up left out)"
         devices = [gpu.name for gpu in run.gpus] if self.on_gpu else []
         rank = [] if run.rank is None else [f"rank {run.rank}"]
         pieces = ["torchprof", run.name, *rank, ", ".join(dict.fromkeys(devices)) or "CPU"]
-        yield text.wrapped("  ".join(pieces + [steps] * bool(summary.steps)))
+        yield text.wrapped("  ".join(pieces + [counted] * bool(summary.steps)))
 
     def headline(self) -> Iterator[str]:
         snapshot, summary = self.snapshot, self.summary
@@ -211,8 +212,8 @@ class _Report:
 
     def trust(self) -> Iterator[str]:
         quality = assess(self.snapshot)
-        sentences = []
-        if quality.overhead_pct is not None:
+        sentences = steps.sampling_sentences(self.snapshot)
+        if quality.overhead_pct is not None and not sentences:
             cost = text.percent(quality.overhead_pct)
             sentences.append(
                 f"Profiler cost {'under 0.1%' if cost == '0.0%' else f'about {cost}'}."
@@ -294,7 +295,7 @@ def render(snapshot: Snapshot) -> str:
     sections = [
         list(report.title()),
         [render_out_of_memory(oom)] if oom else [],
-        list(report.headline()),
+        [*report.headline(), *map(text.wrapped, steps.sentences(snapshot)[:SLOW_STEP_LINES])],
         list(advice.findings(report.review)),
         list(report.phases()),
         [ranks.render(snapshot, text.width())],
