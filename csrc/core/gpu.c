@@ -52,6 +52,22 @@ bool tp_gpu_knows_launch(tp_gpu *gpu, uint32_t correlation) {
     return known;
 }
 
+void tp_gpu_report_launch(tp_gpu *gpu, int64_t time) {
+    pthread_mutex_lock(&gpu->lock);
+    gpu->reported_launches++;
+    for (tp_gpu_mark *mark = gpu->newest_mark; mark && mark->time > time; mark = mark->older) {
+        mark->reported_launches++;
+    }
+    pthread_mutex_unlock(&gpu->lock);
+}
+
+int64_t tp_gpu_reported_launches(tp_gpu *gpu, const tp_gpu_mark *from, const tp_gpu_mark *to) {
+    pthread_mutex_lock(&gpu->lock);
+    int64_t count = to->reported_launches - from->reported_launches;
+    pthread_mutex_unlock(&gpu->lock);
+    return count;
+}
+
 static void put_graph_node(tp_gpu *gpu, uint64_t graph_node, tp_origin origin) {
     tp_origin_slot *slot = tp_origins_claim(&gpu->graph_nodes, graph_node);
     if (slot) {
@@ -289,6 +305,7 @@ bool tp_gpu_mark_init(tp_gpu *gpu, tp_gpu_mark *mark, int64_t now) {
         if (gpu->count) {
             memcpy(mark->sums, gpu->sums, gpu->count * sizeof *gpu->sums);
         }
+        mark->reported_launches = gpu->reported_launches;
         mark->older = gpu->newest_mark;
         if (mark->older) {
             mark->older->newer = mark;

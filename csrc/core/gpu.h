@@ -51,6 +51,7 @@ typedef struct {
 typedef struct tp_gpu_mark {
     struct tp_gpu_mark *older, *newer;
     int64_t time;
+    int64_t reported_launches;
     tp_gpu_sums *sums;
     size_t capacity;
     tp_interval spans[TP_MAX_DEVICES]; /* of what was launched from here to the next mark */
@@ -66,6 +67,7 @@ typedef struct {
     tp_gpu_entry *entries;
     tp_gpu_sums *sums;
     size_t count, entry_capacity, sums_capacity;
+    int64_t reported_launches;
     tp_gpu_mark *newest_mark;
     tp_steps *steps; /* of every open recording, guarded by the lock */
 
@@ -82,6 +84,11 @@ void tp_gpu_destroy(tp_gpu *gpu);
 
 void tp_gpu_launched(tp_gpu *gpu, uint32_t correlation, tp_origin origin);
 bool tp_gpu_knows_launch(tp_gpu *gpu, uint32_t correlation);
+
+/* Counts a launch that is known only from its record, which comes late, in the marks after it. */
+void tp_gpu_report_launch(tp_gpu *gpu, int64_t time);
+int64_t tp_gpu_reported_launches(tp_gpu *gpu, const tp_gpu_mark *from, const tp_gpu_mark *to);
+
 void tp_gpu_captured(tp_gpu *gpu, uint64_t graph_node, tp_origin origin);
 void tp_gpu_cloned(tp_gpu *gpu, uint64_t original, uint64_t clone);
 

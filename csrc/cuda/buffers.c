@@ -1,7 +1,6 @@
 #include "cuda/buffers.h"
 
 #include "core/containers.h"
-#include "cuda/libraries.h"
 
 #include <pthread.h>
 #include <stdlib.h>
@@ -38,6 +37,7 @@ static void CUPTIAPI lend(uint8_t **bytes, size_t *size, size_t *max_records) {
     pool.spares -= pool.spare != NULL;
     tp_buffer *buffer = pool.spare ? pop(&pool.spare) : malloc(sizeof *buffer);
     if (buffer) {
+        buffer->inherited = false;
         push(&pool.lent, buffer);
     }
     pthread_mutex_unlock(&pool.lock);
@@ -46,10 +46,18 @@ static void CUPTIAPI lend(uint8_t **bytes, size_t *size, size_t *max_records) {
     *max_records = 0;
 }
 
+bool tp_buffer_next(tp_buffer *buffer, CUpti_Activity **record) {
+    CUptiResult result =
+        buffer->used ? tp_cupti.cuptiActivityGetNextRecord(buffer->bytes, buffer->used, record)
+                     : CUPTI_ERROR_MAX_LIMIT_REACHED;
+    /* A forced flush can end in a record that is not complete. */
+    return result != CUPTI_ERROR_MAX_LIMIT_REACHED && result != CUPTI_ERROR_INVALID_KIND &&
+           tp_cupti_check(result, "cuptiActivityGetNextRecord");
+}
+
 static void count_discarded(tp_buffer *buffer) {
     CUpti_Activity *record = NULL;
-    while (tp_cupti.cuptiActivityGetNextRecord(buffer->bytes, buffer->used, &record) ==
-           CUPTI_SUCCESS) {
+    while (tp_buffer_next(buffer, &record)) {
         pool.discarded += record->kind != CUPTI_ACTIVITY_KIND_EXTERNAL_CORRELATION &&
                           record->kind != CUPTI_ACTIVITY_KIND_RUNTIME &&
                           record->kind != CUPTI_ACTIVITY_KIND_DRIVER;
@@ -87,12 +95,15 @@ static void CUPTIAPI receive(CUcontext context, uint32_t stream, uint8_t *bytes,
     }
 }
 
-int tp_buffers_register(void) {
+CUptiResult tp_buffers_register(void) {
     pthread_mutex_lock(&pool.lock);
     pool.open = true;
     pool.discarded = 0;
+    for (tp_buffer *buffer = pool.lent; buffer; buffer = buffer->next) {
+        buffer->inherited = true;
+    }
     pthread_mutex_unlock(&pool.lock);
-    return (int)tp_cupti.cuptiActivityRegisterCallbacks(lend, receive);
+    return tp_cupti.cuptiActivityRegisterCallbacks(lend, receive);
 }
 
 void tp_buffers_close(void) {

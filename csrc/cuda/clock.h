@@ -7,6 +7,7 @@
 #define TP_CUDA_CLOCK_H
 
 #include "core/base.h"
+#include "cuda/libraries.h"
 
 typedef struct {
     uint64_t theirs;
@@ -21,7 +22,7 @@ typedef struct {
     bool rate_settled;
 } tp_cupti_clock;
 
-void tp_cupti_clock_start(tp_cupti_clock *clock, int64_t (*now)(void));
+bool tp_cupti_clock_start(tp_cupti_clock *clock, int64_t (*now)(void), tp_problem *problem);
 void tp_cupti_clock_refit(tp_cupti_clock *clock);
 
 /* False for a time that cannot be: zero, or far outside the run. */

@@ -39,15 +39,22 @@ static struct {
 /* CUPTI also makes graph nodes while it instantiates a graph; only those of a launch are ours. */
 static _Thread_local int launches_in_progress;
 
-static void give_up_slot(bool finalize) {
-    if (collector.subscriber) {
-        tp_cupti.cuptiUnsubscribe(collector.subscriber);
-        collector.subscriber = NULL;
-        if (finalize) {
-            tp_cupti.cuptiFinalize();
-        }
-    }
+/* A slot that CUPTI does not take back is kept for the next attach. False if finalizing failed. */
+static bool give_up_slot(bool finalize) {
     collector.finalize_wanted = false;
+    if (!collector.subscriber) {
+        return true;
+    }
+    bool unsubscribed = tp_cupti.cuptiUnsubscribe(collector.subscriber) == CUPTI_SUCCESS;
+    bool finalized = finalize && tp_cupti.cuptiFinalize() == CUPTI_SUCCESS;
+    if (unsubscribed || finalized || collector.gave_up) {
+        collector.subscriber = NULL;
+    }
+    return finalized == finalize;
+}
+
+static bool succeeded(const CUpti_CallbackData *call) {
+    return *(const CUresult *)call->functionReturnValue == CUDA_SUCCESS;
 }
 
 static void finalize_if_safe(void) {
@@ -70,7 +77,7 @@ static void on_launch(const CUpti_CallbackData *call) {
     }
     if (TP_UNLIKELY(capturing)) {
         launches_in_progress = 0;
-    } else {
+    } else if (TP_LIKELY(succeeded(call))) {
         collector.host->end_launch(call->correlationId, call->functionName,
                                    (int64_t)*call->correlationData);
     }
@@ -94,8 +101,7 @@ static void on_driver_call(uint32_t id, const CUpti_CallbackData *call) {
         }
     } else if (class == TP_API_BEGIN_CAPTURE && entering) {
         collector.captures++;
-    } else if (!entering && (class == TP_API_END_CAPTURE ||
-                             *(const CUresult *)call->functionReturnValue != CUDA_SUCCESS)) {
+    } else if (!entering && (class == TP_API_END_CAPTURE || !succeeded(call))) {
         /* The capture may have begun before we attached. */
         int captures = collector.captures;
         while (captures > 0 &&
@@ -177,6 +183,16 @@ static void record_only_wanted_calls(CUpti_CallbackDomain domain,
     }
 }
 
+static bool names_launches(tp_problem *problem) {
+    for (uint32_t id = 1; id < TP_API_IDS; id++) {
+        const char *name = tp_api_name(CUPTI_CB_DOMAIN_DRIVER_API, id);
+        if (name && tp_classify_api(name) == TP_API_LAUNCH) {
+            return true;
+        }
+    }
+    return tp_set_problem(problem, "cuptiGetCallbackName names no launch");
+}
+
 static bool start_matching(tp_problem *problem) {
     pthread_mutex_lock(&collector.slot_lock);
     collector.finalize_wanted = false;
@@ -201,8 +217,7 @@ static bool start_matching(tp_problem *problem) {
 }
 
 static bool start_records(tp_problem *problem) {
-    if (!tp_cupti_succeeded((CUptiResult)tp_buffers_register(), "cuptiActivityRegisterCallbacks",
-                            problem)) {
+    if (!tp_cupti_succeeded(tp_buffers_register(), "cuptiActivityRegisterCallbacks", problem)) {
         return false;
     }
     if (collector.matching == TP_BY_POSITIONS) {
@@ -244,7 +259,11 @@ static void drain(bool settle) {
 static void flush(uint32_t flags, bool settle) {
     if (!collector.gave_up) {
         size_t dropped = 0;
-        tp_cupti.cuptiActivityFlushAll(flags);
+        CUptiResult result = tp_cupti.cuptiActivityFlushAll(flags);
+        if (settle && !collector.captures) { /* or else a later one brings the records */
+            tp_cupti_check(result, "cuptiActivityFlushAll");
+        }
+        /* Without this count, lost records still show as launches that have none. */
         tp_cupti.cuptiActivityGetNumDroppedRecords(NULL, 0, &dropped);
         tp_tally_add(&collector.reader->engine->tallies, TP_TALLY_DROPPED_RECORDS,
                      (int64_t)dropped);
@@ -270,7 +289,8 @@ static void *keep_flushing(void *unused) {
     }
 }
 
-static void part(bool finalize, bool synchronized) {
+static bool part(bool finalize, bool synchronized) {
+    bool ok = true;
     tp_buffers_close();
     tp_positions_clear();
     tp_reader_destroy(collector.reader);
@@ -281,14 +301,25 @@ static void part(bool finalize, bool synchronized) {
     if (finalize && !synchronized && !collector.gave_up) {
         collector.finalize_wanted = collector.subscriber != NULL;
     } else {
-        give_up_slot(finalize && !collector.gave_up);
+        ok = give_up_slot(finalize && !collector.gave_up);
     }
     pthread_mutex_unlock(&collector.slot_lock);
+    return ok;
+}
+
+/* A child has no flushing thread, and a call of CUPTI could hang it. */
+static void on_fork_in_child(void) {
+    collector.matching = TP_DETACHED;
+    collector.subscriber = NULL;
+    collector.finalize_wanted = false;
+    collector.slot_lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
 }
 
 tp_matching tp_collector_attach(tp_engine *engine, const tp_collector_host *host,
                                 tp_problem *problem) {
-    collector.reader = calloc(1, sizeof *collector.reader);
+    static bool watching_forks;
+    watching_forks = watching_forks || pthread_atfork(NULL, NULL, on_fork_in_child) == 0;
+    collector.reader = watching_forks ? calloc(1, sizeof *collector.reader) : NULL;
     if (!collector.reader) {
         tp_set_problem(problem, "there is no memory for the collector");
         return TP_DETACHED;
@@ -299,8 +330,9 @@ tp_matching tp_collector_attach(tp_engine *engine, const tp_collector_host *host
     }
     collector.stopping = false;
     collector.gave_up = false;
-    if (start_matching(problem)) {
-        tp_cupti_clock_start(&collector.reader->clock, host->now);
+    tp_cupti_forget_failure();
+    if (start_matching(problem) && names_launches(problem) &&
+        tp_cupti_clock_start(&collector.reader->clock, host->now, problem)) {
         if (start_records(problem) &&
             (tp_start_thread(&collector.flusher, keep_flushing, NULL) ||
              tp_set_problem(problem, "the collector's thread could not start"))) {
@@ -322,10 +354,10 @@ bool tp_collector_flush(tp_problem *problem) {
     if (collector.gave_up) {
         *problem = collector.fatal_error;
     }
-    return !collector.gave_up;
+    return !collector.gave_up && tp_cupti_all_succeeded(problem);
 }
 
-void tp_collector_detach(bool finalize, bool synchronized) {
+const char *tp_collector_detach(bool finalize, bool synchronized) {
     if (collector.matching == TP_DETACHED) {
         /* A finalize may still be waiting for its launch, while another tool wants the slot. */
         pthread_mutex_lock(&collector.slot_lock);
@@ -333,7 +365,7 @@ void tp_collector_detach(bool finalize, bool synchronized) {
             give_up_slot(false);
         }
         pthread_mutex_unlock(&collector.slot_lock);
-        return;
+        return NULL;
     }
     collector.stopping = true;
     tp_buffers_announce();
@@ -342,5 +374,5 @@ void tp_collector_detach(bool finalize, bool synchronized) {
         stop_records();
     }
     flush(synchronized ? CUPTI_ACTIVITY_FLAG_FLUSH_FORCED : 0, true);
-    part(finalize, synchronized);
+    return part(finalize, synchronized) ? NULL : "cuptiFinalize failed";
 }

@@ -1,5 +1,6 @@
 /* Attaches to CUPTI and feeds one engine. There is one collector, as there is one CUPTI.
- * Callers take turns, have loaded both libraries, and are not in a forked child. */
+ * Callers take turns, have loaded both libraries, and do not attach in the forked child of a
+ * process that has used CUDA. */
 #ifndef TP_CUDA_COLLECTOR_H
 #define TP_CUDA_COLLECTOR_H
 
@@ -28,12 +29,14 @@ tp_matching tp_collector_attach(tp_engine *engine, const tp_collector_host *host
 /* Whether a stream is being captured, as far as callbacks have shown. */
 bool tp_collector_sees_capture(void);
 
-/* Takes in every record of work that has finished. False if CUPTI has given up. */
+/* Takes in every record of work that has finished. False if CUPTI has given up, or a call of it
+ * has failed so that work may be missing or misplaced. */
 bool tp_collector_flush(tp_problem *problem);
 
 /* Only the holder of the subscriber slot finalizes CUPTI, which detaches every client. Unless the
  * caller has synchronised the devices, records of unfinished work are left out, and finalizing
- * waits for the end of a launch outside any capture, which is the other safe moment. */
-void tp_collector_detach(bool finalize, bool synchronized);
+ * waits for the end of a launch outside any capture, which is the other safe moment.
+ * Returns null, or the failure that leaves CUPTI loaded. */
+const char *tp_collector_detach(bool finalize, bool synchronized);
 
 #endif

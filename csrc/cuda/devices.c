@@ -7,12 +7,16 @@ int tp_device_count(void) {
     return tp_driver_loaded() && tp_driver.cuDeviceGetCount(&count) == CUDA_SUCCESS ? count : 0;
 }
 
+static bool ask_if_active(int ordinal, CUdevice *device, int *active) {
+    unsigned flags = 0;
+    return tp_driver.cuDeviceGet(device, ordinal) == CUDA_SUCCESS &&
+           tp_driver.cuDevicePrimaryCtxGetState(*device, &flags, active) == CUDA_SUCCESS;
+}
+
 bool tp_device_in_use(int ordinal) {
     CUdevice device = 0;
-    unsigned flags = 0;
     int active = 0;
-    return tp_driver.cuDeviceGet(&device, ordinal) == CUDA_SUCCESS &&
-           tp_driver.cuDevicePrimaryCtxGetState(device, &flags, &active) == CUDA_SUCCESS && active;
+    return ask_if_active(ordinal, &device, &active) && active;
 }
 
 static int attribute(CUdevice device, CUdevice_attribute which) {
@@ -38,11 +42,9 @@ bool tp_describe_device(int ordinal, tp_device_facts *facts) {
     return true;
 }
 
-static bool synchronize(int ordinal) {
-    CUdevice device = 0;
+static bool synchronize(CUdevice device) {
     CUcontext context = NULL;
-    if (tp_driver.cuDeviceGet(&device, ordinal) != CUDA_SUCCESS ||
-        tp_driver.cuDevicePrimaryCtxRetain(&context, device) != CUDA_SUCCESS) {
+    if (tp_driver.cuDevicePrimaryCtxRetain(&context, device) != CUDA_SUCCESS) {
         return false;
     }
     bool ok = tp_driver.cuCtxPushCurrent_v2(context) == CUDA_SUCCESS;
@@ -59,10 +61,13 @@ static _Thread_local bool synchronizing;
 bool tp_is_synchronizing(void) { return synchronizing; }
 
 bool tp_synchronize_devices(void) {
-    bool ok = true;
+    int count = tp_device_count();
+    bool ok = count > 0;
     synchronizing = true;
-    for (int ordinal = tp_device_count(); ordinal-- > 0;) {
-        ok &= !tp_device_in_use(ordinal) || synchronize(ordinal);
+    for (int ordinal = 0; ordinal < count; ordinal++) {
+        CUdevice device = 0;
+        int active = 0;
+        ok &= ask_if_active(ordinal, &device, &active) && (!active || synchronize(device));
     }
     synchronizing = false;
     return ok;

@@ -16,7 +16,8 @@ int tp_device_count(void);
 bool tp_device_in_use(int ordinal);
 bool tp_describe_device(int ordinal, tp_device_facts *facts);
 
-/* Waits for all the work on the devices that the program uses. Not during a graph capture. */
+/* Waits for all the work on the devices that the program uses. Not during a graph capture.
+ * False if any may still be running. */
 bool tp_synchronize_devices(void);
 
 /* Whether this thread is in that wait, which is not the program's. */

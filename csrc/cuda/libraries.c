@@ -1,5 +1,7 @@
 #include "cuda/libraries.h"
 
+#include "core/base.h"
+
 #include <dlfcn.h>
 #include <stdarg.h>
 #include <stdio.h>
@@ -9,6 +11,9 @@ enum { OLDEST_CUPTI = 24, FIRST_UNKNOWN_CUPTI = 140000 };
 
 tp_driver_functions tp_driver;
 tp_cupti_functions tp_cupti;
+
+static _Atomic(CUptiResult) failed_result;
+static _Atomic(const char *) failed_call; /* set after the result */
 
 bool tp_set_problem(tp_problem *problem, const char *format, ...) {
     va_list arguments;
@@ -78,4 +83,23 @@ bool tp_cupti_succeeded(CUptiResult result, const char *call, tp_problem *proble
     const char *name = "an unknown error";
     tp_cupti.cuptiGetResultString(result, &name);
     return tp_set_problem(problem, "%s failed with %s", call, name);
+}
+
+bool tp_cupti_check(CUptiResult result, const char *call) {
+    CUptiResult none = CUPTI_SUCCESS;
+    if (TP_UNLIKELY(result != CUPTI_SUCCESS) &&
+        atomic_compare_exchange_strong(&failed_result, &none, result)) {
+        failed_call = call;
+    }
+    return result == CUPTI_SUCCESS;
+}
+
+bool tp_cupti_all_succeeded(tp_problem *problem) {
+    const char *call = failed_call;
+    return !call || tp_cupti_succeeded(failed_result, call, problem);
+}
+
+void tp_cupti_forget_failure(void) {
+    failed_call = NULL;
+    failed_result = CUPTI_SUCCESS;
 }

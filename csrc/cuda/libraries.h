@@ -75,4 +75,10 @@ bool tp_cupti_loaded(void);
 /* Returns whether the result is a success, and names the call and the error if not. */
 bool tp_cupti_succeeded(CUptiResult result, const char *call, tp_problem *problem);
 
+/* For a call that has nobody to fail to, on any thread: the first failure is kept until it is
+ * forgotten. Returns whether the result is a success. */
+bool tp_cupti_check(CUptiResult result, const char *call);
+bool tp_cupti_all_succeeded(tp_problem *problem);
+void tp_cupti_forget_failure(void);
+
 #endif

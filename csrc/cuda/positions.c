@@ -32,12 +32,17 @@ void tp_position_move(tp_position *position, const tp_frame *frame) {
     }
     if (position->pushed) {
         uint64_t popped = 0;
-        tp_cupti.cuptiActivityPopExternalCorrelationId(TP_POSITION_KIND, &popped);
+        CUptiResult result =
+            tp_cupti.cuptiActivityPopExternalCorrelationId(TP_POSITION_KIND, &popped);
+        /* Another tool may have finalized CUPTI, and the id with it. */
+        if (result != CUPTI_ERROR_QUEUE_EMPTY) {
+            tp_cupti_check(result, "cuptiActivityPopExternalCorrelationId");
+        }
     }
-    if (id) {
-        tp_cupti.cuptiActivityPushExternalCorrelationId(TP_POSITION_KIND, id);
-    }
-    position->pushed = id;
+    bool pushed =
+        id && tp_cupti_check(tp_cupti.cuptiActivityPushExternalCorrelationId(TP_POSITION_KIND, id),
+                             "cuptiActivityPushExternalCorrelationId");
+    position->pushed = pushed ? id : 0;
 }
 
 void tp_position_resolve(const tp_engine *engine, uint64_t id, tp_origin *origin) {

@@ -59,6 +59,9 @@ static const tp_name *memset_name(tp_reader *reader, unsigned memory) {
 static void keep(tp_reader *reader, tp_gpu_record record, uint64_t start, uint64_t end,
                  uint32_t ordinal) {
     tp_tallies *tallies = &reader->engine->tallies;
+    if (start < reader->oldest) {
+        return;
+    }
     if (end < start || !tp_cupti_clock_convert(&reader->clock, start, &record.start) ||
         !tp_cupti_clock_convert(&reader->clock, end, &record.end)) {
         tp_tally_add(tallies, TP_TALLY_BAD_TIME_RECORDS, 1);
@@ -111,7 +114,8 @@ static void read_call(tp_reader *reader, const CUpti_ActivityAPI *call) {
     tp_api_class class = api ? tp_classify_api(api) : TP_API_IGNORED;
     tp_origin origin = {0};
     int64_t end = 0;
-    if ((class != TP_API_LAUNCH && class != TP_API_STALL) ||
+    bool launched = class == TP_API_LAUNCH && call->returnValue == CUDA_SUCCESS;
+    if ((!launched && class != TP_API_STALL) || call->start < reader->oldest ||
         !tp_cupti_clock_convert(&reader->clock, call->start, &origin.time) ||
         !tp_cupti_clock_convert(&reader->clock, call->end, &end)) {
         return;
@@ -122,7 +126,7 @@ static void read_call(tp_reader *reader, const CUpti_ActivityAPI *call) {
     }
     if (class == TP_API_LAUNCH) {
         tp_gpu_launched(&engine->gpu, call->correlationId, origin);
-        tp_tally_add(&engine->tallies, TP_TALLY_LAUNCHES, 1);
+        tp_gpu_report_launch(&engine->gpu, origin.time);
     }
     tp_region_chain_release(origin.regions);
     if (!tp_timeline_enabled(&engine->timeline)) {
@@ -184,8 +188,8 @@ static void read_record(tp_reader *reader, const CUpti_Activity *record) {
 void tp_reader_read(tp_reader *reader, tp_buffer *buffer) {
     tp_cupti_clock_refit(&reader->clock);
     CUpti_Activity *record = NULL;
-    while (buffer->used && tp_cupti.cuptiActivityGetNextRecord(buffer->bytes, buffer->used,
-                                                               &record) == CUPTI_SUCCESS) {
+    reader->oldest = buffer->inherited ? reader->clock.first.theirs : 0;
+    while (tp_buffer_next(buffer, &record)) {
         read_record(reader, record);
     }
 }

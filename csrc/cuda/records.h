@@ -15,7 +15,8 @@ typedef struct {
     tp_map threads;
     tp_gpu_record *records;
     size_t count, capacity;
-    size_t held; /* the first records, which have already waited once for their launch */
+    uint64_t oldest; /* in CUPTI's time: work that began before is an earlier attach's */
+    size_t held;     /* the first records, which have already waited once for their launch */
     struct {
         uint32_t correlation;
         uint64_t id;

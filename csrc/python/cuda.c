@@ -52,10 +52,11 @@ static PyObject *detach(PyObject *Py_UNUSED(module), PyObject *args) {
         return NULL;
     }
     tp_live_set_matching(TP_DETACHED);
+    const char *failure = NULL;
     Py_BEGIN_ALLOW_THREADS;
-    tp_collector_detach(finalize, synchronized);
+    failure = tp_collector_detach(finalize, synchronized);
     Py_END_ALLOW_THREADS;
-    Py_RETURN_NONE;
+    return Py_BuildValue("z", failure);
 }
 
 static PyObject *flush(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(unused)) {

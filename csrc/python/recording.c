@@ -241,6 +241,16 @@ static PyObject *recording_tallies(PyObject *self, PyObject *Py_UNUSED(unused)) 
     return counts;
 }
 
+static PyObject *recording_reported_launches(PyObject *self, PyObject *Py_UNUSED(unused)) {
+    tp_recording *recording = require_frozen(self);
+    if (!recording) {
+        return NULL;
+    }
+    const tp_mark *end = recording->marks[recording->mark_count - 1];
+    return PyLong_FromLongLong(
+        tp_gpu_reported_launches(&recording->engine->gpu, &recording->marks[0]->gpu, &end->gpu));
+}
+
 static PyObject *recording_names(PyObject *self, PyObject *Py_UNUSED(unused)) {
     tp_recording *recording = require_open(self);
     PyObject *list = recording ? PyList_New(0) : NULL;
@@ -266,6 +276,7 @@ static PyTypeObject recording_type = {
             {"slow_steps", recording_slow_steps, METH_O, NULL},
             {"curves", recording_curves, METH_NOARGS, NULL},
             {"tallies", recording_tallies, METH_NOARGS, NULL},
+            {"reported_launches", recording_reported_launches, METH_NOARGS, NULL},
             {"names", recording_names, METH_NOARGS, NULL},
             {"close", recording_close, METH_NOARGS, NULL},
             {0},

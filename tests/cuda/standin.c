@@ -13,7 +13,7 @@
 // NOLINTBEGIN(misc-use-internal-linkage,readability-inconsistent-declaration-parameter-name)
 // NOLINTBEGIN(readability-non-const-parameter,performance-no-int-to-ptr)
 
-enum { SLOT_BYTES = 256, KINDS = 128, MAX_PUSHED = 8 }; /* every record takes one slot */
+enum { SLOT_BYTES = 256, KINDS = 128, MAX_PUSHED = 1024 }; /* every record takes one slot */
 
 static const char *const CALLS[] = {
     NULL,
@@ -34,6 +34,8 @@ enum { CALL_COUNT = sizeof CALLS / sizeof *CALLS };
 struct {
     int64_t version, slot_taken, ticks_per_ns, dropped, next_correlation, withhold;
     int64_t subscribed, kinds_enabled, finalized, synchronized, pushed;
+    int64_t calls, launch_result, readable_records;
+    int64_t turn, first_failure, first_recovery; /* count the calls of the failing function */
 } standin = {.version = CUPTI_API_VERSION, .ticks_per_ns = 1, .next_correlation = 1};
 char standin_failing[64];
 
@@ -47,9 +49,18 @@ static size_t buffer_size, buffer_used;
 static _Thread_local uint64_t pushed[MAX_PUSHED];
 static _Thread_local int pushed_count;
 
-#define MAY_FAIL()                                                                                 \
-    if (strcmp(standin_failing, __func__) == 0)                                                    \
-    return CUPTI_ERROR_UNKNOWN
+static bool fails(const char *function) {
+    __atomic_fetch_add(&standin.calls, 1, __ATOMIC_RELAXED);
+    if (strcmp(standin_failing, function) != 0) {
+        return false;
+    }
+    int64_t turn = __atomic_fetch_add(&standin.turn, 1, __ATOMIC_RELAXED);
+    return turn >= standin.first_failure && turn < standin.first_recovery;
+}
+
+#define MAY_FAIL(error)                                                                            \
+    if (fails(__func__))                                                                           \
+    return error
 
 uint64_t standin_time(void) {
     struct timespec now;
@@ -82,8 +93,12 @@ static void write_record(const void *record, size_t size) {
             request(&buffer, &buffer_size, &most);
             buffer_used = 0;
         }
-        memcpy(buffer + buffer_used, record, size);
-        buffer_used += SLOT_BYTES;
+        if (buffer) {
+            memcpy(buffer + buffer_used, record, size);
+            buffer_used += SLOT_BYTES;
+        } else {
+            __atomic_fetch_add(&standin.dropped, 1, __ATOMIC_RELAXED);
+        }
     }
     pthread_mutex_unlock(&lock);
 }
@@ -139,7 +154,7 @@ uint32_t standin_call(const char *name, uint64_t graph_node) {
         id++;
     }
     uint64_t scratch = 0;
-    CUresult result = CUDA_SUCCESS;
+    CUresult result = (CUresult)standin.launch_result;
     CUpti_CallbackData data = {.callbackSite = CUPTI_API_ENTER,
                                .functionName = CALLS[id],
                                .functionReturnValue = &result,
@@ -148,6 +163,7 @@ uint32_t standin_call(const char *name, uint64_t graph_node) {
                                    &standin.next_correlation, 7, __ATOMIC_RELAXED)};
     CUpti_ActivityAPI call = {.kind = CUPTI_ACTIVITY_KIND_DRIVER,
                               .cbid = id,
+                              .returnValue = result,
                               .start = standin_time(),
                               .correlationId = data.correlationId};
     if (subscriber && callback_enabled[id]) {
@@ -189,27 +205,31 @@ static void set_kind(CUpti_ActivityKind kind, bool enabled) {
 }
 
 CUptiResult cuptiActivityEnable(CUpti_ActivityKind kind) {
-    MAY_FAIL();
+    MAY_FAIL(CUPTI_ERROR_UNKNOWN);
     set_kind(kind, true);
     return CUPTI_SUCCESS;
 }
 
 CUptiResult cuptiActivityDisable(CUpti_ActivityKind kind) {
+    MAY_FAIL(CUPTI_ERROR_UNKNOWN);
     set_kind(kind, false);
     return CUPTI_SUCCESS;
 }
 
 CUptiResult cuptiActivityEnableDriverApi(CUpti_CallbackId id, uint8_t enable) {
+    MAY_FAIL(CUPTI_ERROR_UNKNOWN);
     call_recorded[id] = enable;
     return CUPTI_SUCCESS;
 }
 
 CUptiResult cuptiActivityEnableRuntimeApi(CUpti_CallbackId id, uint8_t enable) {
+    MAY_FAIL(CUPTI_ERROR_UNKNOWN);
     (void)id, (void)enable;
     return CUPTI_SUCCESS;
 }
 
 CUptiResult cuptiActivityFlushAll(uint32_t flags) {
+    MAY_FAIL(CUPTI_ERROR_UNKNOWN);
     if (!standin.withhold || (flags & CUPTI_ACTIVITY_FLAG_FLUSH_FORCED)) {
         standin_end_buffer();
     }
@@ -217,12 +237,17 @@ CUptiResult cuptiActivityFlushAll(uint32_t flags) {
 }
 
 CUptiResult cuptiActivityGetNextRecord(uint8_t *bytes, size_t used, CUpti_Activity **record) {
+    MAY_FAIL(CUPTI_ERROR_UNKNOWN);
     uint8_t *next = *record ? (uint8_t *)*record + SLOT_BYTES : bytes;
+    if (standin.readable_records && next >= bytes + (standin.readable_records * SLOT_BYTES)) {
+        return CUPTI_ERROR_INVALID_KIND;
+    }
     *record = (CUpti_Activity *)next;
     return next < bytes + used ? CUPTI_SUCCESS : CUPTI_ERROR_MAX_LIMIT_REACHED;
 }
 
 CUptiResult cuptiActivityGetNumDroppedRecords(CUcontext context, uint32_t stream, size_t *dropped) {
+    MAY_FAIL(CUPTI_ERROR_UNKNOWN);
     (void)context, (void)stream;
     *dropped = (size_t)__atomic_exchange_n(&standin.dropped, 0, __ATOMIC_RELAXED);
     return CUPTI_SUCCESS;
@@ -230,7 +255,11 @@ CUptiResult cuptiActivityGetNumDroppedRecords(CUcontext context, uint32_t stream
 
 CUptiResult cuptiActivityPushExternalCorrelationId(CUpti_ExternalCorrelationKind kind,
                                                    uint64_t id) {
+    MAY_FAIL(CUPTI_ERROR_UNKNOWN);
     (void)kind;
+    if (pushed_count == MAX_PUSHED) {
+        return CUPTI_ERROR_OUT_OF_MEMORY;
+    }
     pushed[pushed_count++] = id;
     __atomic_fetch_add(&standin.pushed, 1, __ATOMIC_RELAXED);
     return CUPTI_SUCCESS;
@@ -238,7 +267,11 @@ CUptiResult cuptiActivityPushExternalCorrelationId(CUpti_ExternalCorrelationKind
 
 CUptiResult cuptiActivityPopExternalCorrelationId(CUpti_ExternalCorrelationKind kind,
                                                   uint64_t *id) {
+    MAY_FAIL(CUPTI_ERROR_UNKNOWN);
     (void)kind;
+    if (!pushed_count) {
+        return CUPTI_ERROR_QUEUE_EMPTY;
+    }
     *id = pushed[--pushed_count];
     __atomic_fetch_sub(&standin.pushed, 1, __ATOMIC_RELAXED);
     return CUPTI_SUCCESS;
@@ -246,7 +279,7 @@ CUptiResult cuptiActivityPopExternalCorrelationId(CUpti_ExternalCorrelationKind 
 
 CUptiResult cuptiActivityRegisterCallbacks(CUpti_BuffersCallbackRequestFunc on_request,
                                            CUpti_BuffersCallbackCompleteFunc on_complete) {
-    MAY_FAIL();
+    MAY_FAIL(CUPTI_ERROR_UNKNOWN);
     request = on_request;
     complete = on_complete;
     return CUPTI_SUCCESS;
@@ -254,49 +287,65 @@ CUptiResult cuptiActivityRegisterCallbacks(CUpti_BuffersCallbackRequestFunc on_r
 
 CUptiResult cuptiEnableCallback(uint32_t enable, CUpti_SubscriberHandle handle,
                                 CUpti_CallbackDomain domain, CUpti_CallbackId id) {
+    MAY_FAIL(CUPTI_ERROR_UNKNOWN);
     (void)handle;
-    MAY_FAIL();
     if (domain == CUPTI_CB_DOMAIN_DRIVER_API) {
         callback_enabled[id] = enable;
     }
     return CUPTI_SUCCESS;
 }
 
+static void unsubscribe(void) {
+    subscriber = NULL;
+    standin.subscribed = false;
+    memset(callback_enabled, 0, sizeof callback_enabled);
+}
+
 CUptiResult cuptiFinalize(void) {
+    MAY_FAIL(CUPTI_ERROR_UNKNOWN);
+    unsubscribe();
+    for (int kind = 0; kind < KINDS; kind++) {
+        set_kind((CUpti_ActivityKind)kind, false);
+    }
     standin.finalized++;
     return CUPTI_SUCCESS;
 }
 
 CUptiResult cuptiGetCallbackName(CUpti_CallbackDomain domain, uint32_t id, const char **name) {
+    MAY_FAIL(CUPTI_ERROR_UNKNOWN);
     bool known = domain == CUPTI_CB_DOMAIN_DRIVER_API && id > 0 && id < CALL_COUNT;
     *name = known ? CALLS[id] : NULL;
     return known ? CUPTI_SUCCESS : CUPTI_ERROR_INVALID_PARAMETER;
 }
 
 CUptiResult cuptiGetGraphNodeId(CUgraphNode node, uint64_t *id) {
+    MAY_FAIL(CUPTI_ERROR_UNKNOWN);
     *id = (uint64_t)node;
     return CUPTI_SUCCESS;
 }
 
 CUptiResult cuptiGetResultString(CUptiResult result, const char **text) {
+    MAY_FAIL(CUPTI_ERROR_UNKNOWN);
     *text = result == CUPTI_SUCCESS ? "CUPTI_SUCCESS" : "CUPTI_ERROR_UNKNOWN";
     return CUPTI_SUCCESS;
 }
 
 CUptiResult cuptiGetTimestamp(uint64_t *timestamp) {
+    MAY_FAIL(CUPTI_ERROR_UNKNOWN);
     *timestamp = standin_time();
     return CUPTI_SUCCESS;
 }
 
 CUptiResult cuptiGetVersion(uint32_t *version) {
+    MAY_FAIL(CUPTI_ERROR_UNKNOWN);
     *version = (uint32_t)standin.version;
     return CUPTI_SUCCESS;
 }
 
 CUptiResult cuptiSubscribe(CUpti_SubscriberHandle *handle, CUpti_CallbackFunc callback,
                            void *data) {
+    MAY_FAIL(CUPTI_ERROR_UNKNOWN);
     (void)data;
-    MAY_FAIL();
     if (standin.slot_taken || standin.subscribed) {
         return CUPTI_ERROR_MULTIPLE_SUBSCRIBERS_NOT_SUPPORTED;
     }
@@ -307,69 +356,79 @@ CUptiResult cuptiSubscribe(CUpti_SubscriberHandle *handle, CUpti_CallbackFunc ca
 }
 
 CUptiResult cuptiUnsubscribe(CUpti_SubscriberHandle handle) {
+    MAY_FAIL(CUPTI_ERROR_UNKNOWN);
     (void)handle;
-    subscriber = NULL;
-    standin.subscribed = false;
-    memset(callback_enabled, 0, sizeof callback_enabled);
+    unsubscribe();
     return CUPTI_SUCCESS;
 }
 
 /* The driver has three GPUs, of which the program uses the first two. */
 
 CUresult cuDeviceGetCount(int *count) {
+    MAY_FAIL(CUDA_ERROR_UNKNOWN);
     *count = 3;
     return CUDA_SUCCESS;
 }
 
 CUresult cuDeviceGet(CUdevice *device, int ordinal) {
+    MAY_FAIL(CUDA_ERROR_UNKNOWN);
     *device = ordinal;
     return CUDA_SUCCESS;
 }
 
 CUresult cuDevicePrimaryCtxGetState(CUdevice device, unsigned *flags, int *active) {
+    MAY_FAIL(CUDA_ERROR_UNKNOWN);
     *flags = 0;
     *active = device < 2;
     return CUDA_SUCCESS;
 }
 
 CUresult cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice device) {
+    MAY_FAIL(CUDA_ERROR_UNKNOWN);
     *context = (CUcontext)&standin;
     return device < 2 ? CUDA_SUCCESS : CUDA_ERROR_INVALID_DEVICE;
 }
 
 CUresult cuDevicePrimaryCtxRelease(CUdevice device) {
+    MAY_FAIL(CUDA_ERROR_UNKNOWN);
     (void)device;
     return CUDA_SUCCESS;
 }
 
 CUresult cuCtxPushCurrent(CUcontext context) {
+    MAY_FAIL(CUDA_ERROR_UNKNOWN);
     (void)context;
     return CUDA_SUCCESS;
 }
 
 CUresult cuCtxPopCurrent(CUcontext *context) {
+    MAY_FAIL(CUDA_ERROR_UNKNOWN);
     (void)context;
     return CUDA_SUCCESS;
 }
 
 CUresult cuCtxSynchronize(void) {
+    MAY_FAIL(CUDA_ERROR_UNKNOWN);
     standin.synchronized++;
     return CUDA_SUCCESS;
 }
 
 CUresult cuDeviceGetName(char *name, int room, CUdevice device) {
+    MAY_FAIL(CUDA_ERROR_UNKNOWN);
     (void)device;
     snprintf(name, (size_t)room, "NVIDIA H100 80GB HBM3");
     return CUDA_SUCCESS;
 }
 
 CUresult cuDeviceTotalMem(size_t *bytes, CUdevice device) {
+    MAY_FAIL(CUDA_ERROR_UNKNOWN);
     (void)device;
     *bytes = (size_t)80 << 30;
     return CUDA_SUCCESS;
 }
 
 CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute which, CUdevice device) {
+    MAY_FAIL(CUDA_ERROR_UNKNOWN);
     (void)device;
     *value = which == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR ? 9 : 0;
     return CUDA_SUCCESS;

@@ -4,18 +4,25 @@ import ctypes
 import json
 from pathlib import Path
 
+import pytest
+from torch import nn
+
+from tests.support import by, shared_library
 from torchprof.record import cuda
 from torchprof.record.engine import ENGINE
 
 CAPTURED = json.loads(Path(__file__).with_name("records.json").read_text())["records"]
 KERNEL = next(record for record in CAPTURED if record["kind"] == "kernel")
+MS = 1_000_000
+both_ways = pytest.mark.parametrize("slot_taken", [False, True], ids=["callbacks", "positions"])
 CALLS = {
     "kernel": b"cuLaunchKernel",
     "copy": b"cuMemcpyHtoDAsync_v2",
     "memset": b"cuMemsetD8Async_ptsz",
 }
 _STATE = "version slot_taken ticks_per_ns dropped next_correlation withhold subscribed "
-_STATE += "kinds_enabled finalized synchronized pushed"
+_STATE += "kinds_enabled finalized synchronized pushed calls launch_result readable_records "
+_STATE += "turn first_failure first_recovery"
 
 
 class _State(ctypes.Structure):
@@ -32,6 +39,24 @@ class _Changes(ctypes.Structure):
     ]
 
 
+def build(folder):
+    source = Path(__file__).with_name("standin.c")
+    return shared_library(source, folder, "cupti.h", "cuda.h", "crt/host_defines.h")
+
+
+class Calling(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self):
+        self.function()
+
+
+def kernel_calls(profile, *keys):
+    return {key[:-1]: calls for key, calls in by(profile, *keys, "kernel").items() if key[-1]}
+
+
 class StandIn:
     def __init__(self, path):
         self.library = ctypes.CDLL(str(path))
@@ -45,7 +70,10 @@ class StandIn:
         ENGINE.cuda_ready = ENGINE._watching_cuda = True
         ENGINE._follow_gpu_memory = lambda wanted: None
 
-    def fail(self, function):
+    def fail(self, function, turns=range(1 << 62)):
+        """Those of its calls from now on fail."""
+        state = self.state
+        state.turn, state.first_failure, state.first_recovery = 0, turns.start, turns.stop
         (ctypes.c_char * 64).in_dll(self.library, "standin_failing").value = function.encode()
 
     def now(self):
@@ -72,3 +100,8 @@ class StandIn:
 
     def end_buffer(self):
         self.library.standin_end_buffer()
+
+    def pop_all(self):
+        popped = ctypes.byref(ctypes.c_uint64())
+        while not self.library.cuptiActivityPopExternalCorrelationId(0, popped):
+            pass

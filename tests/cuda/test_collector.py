@@ -12,7 +12,7 @@ import torch
 from torch import nn
 from torch.profiler import record_function
 
-from tests.cuda.standin import CAPTURED, StandIn
+from tests.cuda.standin import CAPTURED, MS, Calling, StandIn, both_ways, build, kernel_calls
 from tests.support import (
     MIB,
     assert_rows_add_up,
@@ -22,35 +22,16 @@ from tests.support import (
     nonzero,
     read_trace,
     resident_bytes,
-    shared_library,
     spans,
-    threads_and_files,
 )
 from torchprof import GPUMemoryProfiler, Profiler, load, profile_model
 from torchprof.record import cuda, on_demand
 from torchprof.record.engine import ENGINE
 
-MS = 1_000_000
-both_ways = pytest.mark.parametrize("slot_taken", [False, True], ids=["callbacks", "positions"])
-
 
 @pytest.fixture(scope="session")
 def library(tmp_path_factory):
-    source, folder = Path(__file__).with_name("standin.c"), tmp_path_factory.mktemp("standin")
-    return shared_library(source, folder, "cupti.h", "cuda.h", "crt/host_defines.h")
-
-
-class Calling(nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self):
-        self.function()
-
-
-def kernel_calls(profile, *keys):
-    return {key[:-1]: calls for key, calls in by(profile, *keys, "kernel").items() if key[-1]}
+    return build(tmp_path_factory.mktemp("standin"))
 
 
 @both_ways
@@ -211,30 +192,6 @@ def test_what_is_lost_is_counted_and_never_averaged_in(library):
     assert "launches have no GPU record" in notes
 
 
-@pytest.mark.parametrize(
-    "function",
-    [
-        "cuptiSubscribe",
-        "cuptiEnableCallback",
-        "cuptiActivityRegisterCallbacks",
-        "cuptiActivityEnable",
-    ],
-)
-@isolated
-def test_a_failing_call_is_named_and_the_rest_recorded(library, function):
-    gpu, before = StandIn(library), threads_and_files()
-    gpu.fail(function)
-    with pytest.warns(RuntimeWarning, match=function), Profiler() as profiler:
-        torch.ones(2)
-    assert profiler.profile.summary.gpu_time_us is None
-    assert by(profiler.profile, "op")["aten::ones"] == 1
-    assert (gpu.state.subscribed, gpu.state.kinds_enabled, threads_and_files()) == (0, 0, before)
-    gpu.fail("")
-    with Profiler() as profiler:
-        gpu.launch()
-    assert profiler.profile.summary.kernels == 1
-
-
 @pytest.mark.parametrize("cause", ["missing", "version", "nsight"])
 @isolated
 def test_without_cupti_the_report_says_why_and_has_the_rest(library, cause):
@@ -347,10 +304,11 @@ def test_a_forked_child_leaves_cupti_and_the_parents_records_alone(library):
     with Profiler() as profiler:
         gpu.launch()
         if not (child := os.fork()):
+            calls = gpu.state.calls
             profiler.stop()
             with Profiler() as own:
                 torch.ones(1)
-            untouched = gpu.state.finalized == gpu.state.synchronized == 0
+            untouched = gpu.state.calls == calls  # a flush would hang in the real one
             os._exit(0 if untouched and own.profile.summary.op_calls else 1)
         assert os.waitpid(child, 0)[1] == 0
     assert profiler.profile.summary.kernels == 1

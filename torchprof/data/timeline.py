@@ -78,14 +78,16 @@ class Piece:
             yield self.events[first : first + BLOCK_EVENTS]
 
     def _launched(self, start: int, end: int) -> range:
-        """The links of the launches in a window. They rise with time."""
-        lowest, highest = 1 << 32, -1
+        """The links of the launches in a window. They rise with time, and wrap at 32 bits."""
+        first, lowest, highest = None, 0, 0
         for block in self._stored():
             inside = (block["start"] >= start) & (block["start"] < end)
             links = block["link"][inside & (block["kind"] == Kind.LAUNCH)]
             if len(links):
-                lowest, highest = min(lowest, int(links.min())), max(highest, int(links.max()))
-        return range(lowest, highest + 1)
+                first = links[0] if first is None else first
+                ahead = (links - first).view(np.int32)
+                lowest, highest = min(lowest, int(ahead.min())), max(highest, int(ahead.max()))
+        return range(0) if first is None else range(int(first) + lowest, int(first) + highest + 1)
 
     def blocks(self, start: int | None = None, end: int | None = None) -> Iterator[Events]:
         """Calls are cut to the window. GPU work goes with its launch, whenever it ran; that
@@ -101,7 +103,7 @@ class Piece:
             first[on_gpu] = block["start"][on_gpu]
             kept = np.where(
                 on_gpu & (link != 0),
-                (link >= launched.start) & (link < launched.stop),
+                (link - launched.start) % (1 << 32) < len(launched),
                 (first >= start) & (block["start"] < end),
             )
             block, on_host = block[kept], ~on_gpu[kept]

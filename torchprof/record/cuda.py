@@ -105,7 +105,8 @@ class Collector:
     def detach(self, finalize: bool, synchronized: bool) -> str | None:
         """Returns what stays behind, if anything."""
         was_attached, self.attached = self.attached, False
-        _core.detach_cupti(finalize, synchronized)
+        if failure := _core.detach_cupti(finalize, synchronized):
+            return f"{STAYS_LOADED}, because {failure}"
         if not was_attached or (finalize and self._has_slot):
             return None
         cause = "detach is off" if self._has_slot else "torch.profiler has run in this process"

@@ -176,7 +176,7 @@ class Engine:
         try:
             _core.flush_cupti()
         except OSError as error:
-            self._note(f"GPU work is missing from the point where {error}")
+            self._note(f"GPU work may be missing or misplaced: {error}")
 
     def _start(self) -> None:
         own_folder, torch_folder = (Path(m.__file__ or "").parent for m in (_core, torch))

@@ -15,6 +15,9 @@ from torchprof.record.patches import harmless
 from torchprof.record.run import describe_run
 
 _TALLIES_OF = {"gpu": "_records", "memory": "_blocks", "ops": "_backward"}
+UNSYNCHRONIZED = (
+    "the last GPU work may be missing: a graph capture or a CUDA error kept stop from waiting"
+)
 
 
 class Recording:
@@ -64,7 +67,7 @@ class Recording:
             try:
                 launches = self._freeze(wait=True)[0]
                 ENGINE.flush_gpu()
-                return self._snapshot(launches)
+                return self._snapshot(launches + self._native.reported_launches())
             finally:
                 self._native.thaw()
 
@@ -98,9 +101,11 @@ class Recording:
             try:
                 ENGINE.dismiss_passengers(self._hold)
                 launches, synchronized = self._freeze(wait)
+                if wait and ENGINE.collector.attached and not synchronized:
+                    self._hold.notes[UNSYNCHRONIZED] = None
                 ENGINE.flush_gpu()
                 ENGINE.leave_gpu(self._hold, lambda: synchronized)
-                return self._snapshot(launches)
+                return self._snapshot(launches + self._native.reported_launches())
             finally:
                 self._native.close()
                 ENGINE.release(self._hold)
