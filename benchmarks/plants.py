@@ -22,17 +22,17 @@ from torchprof import Profile, Profiler
 MIB = 1 << 20
 
 
-class SlowSamples(Dataset[torch.Tensor]):
+class SlowSamples(Dataset[int]):
     def __len__(self) -> int:
         return 4000
 
-    def __getitem__(self, index: int) -> torch.Tensor:
+    def __getitem__(self, index: int) -> int:
         time.sleep(0.02)
-        return torch.ones(8)
+        return index
 
 
 def data_loading(fixed: bool) -> Step:
-    batches = iter(DataLoader(SlowSamples(), 4, num_workers=2 if fixed else 0))
+    batches = iter(DataLoader(SlowSamples(), 4, num_workers=2 if fixed else 0, collate_fn=list))
     return lambda: (next(batches), time.sleep(0.1))
 
 

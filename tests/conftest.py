@@ -4,7 +4,7 @@ import torch
 from torchprof.record import bridge, cuda
 from torchprof.record.engine import ENGINE
 
-pytest.register_assert_rewrite("tests.support")
+pytest.register_assert_rewrite("tests.support", "tests.programs.cases")
 
 
 def pytest_addoption(parser):

@@ -8,7 +8,7 @@ import pytest
 
 from tests.support import ROOT, isolated
 
-API_PAGES = ("one-call", "recording", "regions", "reading", "from-torch-profiler")
+API_PAGES = ("one-call", "recording", "regions", "reading", "from-torch-profiler", "leaving-it-on")
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 

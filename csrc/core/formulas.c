@@ -96,6 +96,17 @@ static bool linear(const tp_formula *formula, const tp_inputs *inputs, tp_work *
     return true;
 }
 
+/* The overload that fuses a binary operator has that one's other operand before the weight. */
+static bool mkldnn_linear(const tp_formula *formula, const tp_inputs *inputs, tp_work *work) {
+    const tp_arg *input = tensor(inputs, 0, 1);
+    const tp_arg *weight = tensor(inputs, 2, 2);
+    if (!input || !weight) {
+        return linear(formula, inputs, work);
+    }
+    set_product(work, input, weight, size(weight, 0), volume(input, 0, 1) * size(weight, 0));
+    return true;
+}
+
 /* ---- Convolutions ---- */
 
 /* One value stands for every dimension. */
@@ -113,11 +124,11 @@ static uint64_t convolution_flops(const tp_arg *weight, uint64_t batch, uint64_t
 }
 
 /* detail: the positions of stride, padding and dilation. Where the operator can be transposed,
- * that flag, the output padding and the groups follow. */
+ * that flag, the output padding and the groups follow. They and the weight come `shift` later. */
 static bool convolve(const tp_formula *formula, const tp_inputs *inputs, bool transposed,
-                     tp_work *work) {
-    const tp_arg *input = tensor(inputs, 0, 3);
-    const tp_arg *weight = tensor(inputs, 1, 3);
+                     size_t shift, tp_work *work) {
+    const tp_arg *input = tensor(inputs, formula->first, 3);
+    const tp_arg *weight = tensor(inputs, 1 + shift, 3);
     if (!input || !weight || input->count != weight->count || input->count > 2 + MAX_SPATIAL_DIMS) {
         return false;
     }
@@ -126,9 +137,9 @@ static bool convolve(const tp_formula *formula, const tp_inputs *inputs, bool tr
     int64_t padding[MAX_SPATIAL_DIMS];
     int64_t dilation[MAX_SPATIAL_DIMS];
     int64_t output_padding[MAX_SPATIAL_DIMS] = {0};
-    if (!read_spatial(inputs, formula->detail[0], dims, stride) ||
-        !read_spatial(inputs, formula->detail[1], dims, padding) ||
-        !read_spatial(inputs, formula->detail[2], dims, dilation) ||
+    if (!read_spatial(inputs, formula->detail[0] + shift, dims, stride) ||
+        !read_spatial(inputs, formula->detail[1] + shift, dims, padding) ||
+        !read_spatial(inputs, formula->detail[2] + shift, dims, dilation) ||
         (transposed && !read_spatial(inputs, formula->detail[2] + 2U, dims, output_padding))) {
         return false;
     }
@@ -157,11 +168,16 @@ static bool convolve(const tp_formula *formula, const tp_inputs *inputs, bool tr
 }
 
 static bool convolution(const tp_formula *formula, const tp_inputs *inputs, tp_work *work) {
-    return convolve(formula, inputs, integer(inputs, formula->detail[2] + 1U) != 0, work);
+    return convolve(formula, inputs, integer(inputs, formula->detail[2] + 1U) != 0, 0, work);
 }
 
 static bool fused_convolution(const tp_formula *formula, const tp_inputs *inputs, tp_work *work) {
-    return convolve(formula, inputs, false, work);
+    return convolve(formula, inputs, false, 0, work);
+}
+
+/* Its overloads differ as those of mkldnn_linear do. */
+static bool mkldnn_convolution(const tp_formula *formula, const tp_inputs *inputs, tp_work *work) {
+    return convolve(formula, inputs, false, tensor(inputs, 2, 3) ? 1 : 0, work);
 }
 
 /* detail: the positions of the transposed flag and of the mask of gradients wanted. */
@@ -318,7 +334,7 @@ static const tp_formula formulas[] = {
     {"aten::_weight_int8pack_mm", linear, true, 0, {1, 0}},
     {"aten::_weight_int4pack_mm", linear, true, 0, {3, 1}},
     {"aten::_weight_int4pack_mm_for_cpu", linear, true, 0, {3, 1}},
-    {"mkldnn::_linear_pointwise", linear, true, 0, {1, 0}},
+    {"mkldnn::_linear_pointwise", mkldnn_linear, true, 0, {1, 0}},
     {"mkl::_mkl_linear", linear, true, 0, {2, 0}},
 
     {"aten::convolution", convolution, true, 0, {3, 4, 5}},
@@ -327,7 +343,8 @@ static const tp_formula formulas[] = {
     {"aten::cudnn_convolution_relu", fused_convolution, true, 0, {3, 4, 5}},
     {"aten::cudnn_convolution_add_relu", fused_convolution, true, 0, {5, 6, 7}},
     {"aten::mkldnn_convolution", fused_convolution, true, 0, {4, 3, 5}},
-    {"mkldnn::_convolution_pointwise", fused_convolution, true, 0, {4, 3, 5}},
+    {"mkldnn::_convolution_pointwise", mkldnn_convolution, true, 0, {4, 3, 5}},
+    {"mkldnn::_convolution_pointwise_", mkldnn_convolution, true, 1, {4, 3, 5}},
 
     ATTENTION("_scaled_dot_product_flash_attention", 0, 2, ABSENT),
     ATTENTION("_scaled_dot_product_flash_attention_for_cpu", 0, 2, ABSENT),

@@ -22,7 +22,7 @@ def run(folder, after, *options, before="", status=0, **environment):
     (path,) = folder.glob("*.tprof")
     profile = torchprof.load(path)
     assert by(profile, "module")["Linear"] == 3
-    assert result.stderr.count(f"torchprof report {path}\n") == 1
+    assert result.stderr.count(f"torchprof open {path}\n") == ("RANK" not in environment)
     return result, profile, path.name
 
 

@@ -1,13 +1,14 @@
 import json
+import re
 
 import pytest
 import torch
 from torch.profiler import record_function
 
 from examples.transformer import Transformer
-from tests.support import by
-from torchprof import Profiler, profile_model
-from torchprof.views import text
+from tests.support import ROOT, by
+from torchprof import Profiler, load, profile_model
+from torchprof.views import advice, text
 
 
 @pytest.fixture(scope="module")
@@ -23,6 +24,31 @@ def test_the_report_fits_80_columns_folds_blocks_and_has_no_gpu_columns(profile,
     assert "blocks.* (x3)" in report
     assert "4 steps" in report
     assert "GPU" not in report
+
+
+@pytest.mark.parametrize(
+    "path", sorted((ROOT / "tests/data").rglob("*.tprof")), ids=lambda p: p.stem
+)
+def test_a_saved_report_is_one_plain_screen(path, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    lines = str(load(path)).splitlines()
+    assert len(lines) <= 50
+    assert all(len(line) <= 80 and line.isascii() and line.isprintable() for line in lines)
+
+
+def test_the_first_screen_names_the_idle_causes_and_the_fix():
+    report = " ".join(str(load(ROOT / "tests/data/findings/host-sync.tprof")).split())
+    assert re.search(r"The GPU idles [\d.]+ ms a step: synchronisation", report)
+    assert re.search(r"saves at most 1 host-sync plants.py:\d+ [\d.]+ ms \d+%", report)
+    assert "Keep values on the device" in report
+    assert "(1 of warm-up left out)" in report
+
+
+def test_a_long_place_keeps_its_ends():
+    where = "/env/site-packages/transformers/models/gpt2/model.py:7 in Net.blocks.*.mlp.act"
+    assert advice.short_place(where) == where.removeprefix("/env/site-packages/")
+    assert advice.short_place(where, 40) == "transformers/~/model.py:7 in ~.*.mlp.act"
+    assert advice.short_place("/home/train.py:3") == "train.py:3"
 
 
 def test_to_dict_is_json_and_rows_name_their_keys(profile):

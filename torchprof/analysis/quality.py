@@ -9,7 +9,7 @@ from torchprof import _core
 from torchprof.analysis.overhead import overhead_pct
 from torchprof.analysis.rows import groups
 from torchprof.data.snapshot import Snapshot
-from torchprof.data.table import GPU_KINDS, OTHER, Kind
+from torchprof.data.table import CPU, GPU_KINDS, OTHER, Kind
 
 _TALLY_NOTES = {
     "dropped_records": "{:,} GPU records were dropped for lack of room",
@@ -84,6 +84,10 @@ def _notes(snapshot: Snapshot) -> Iterator[str]:
         )
     if snapshot.total.steps > len(snapshot.steps):
         yield f"only the newest {len(snapshot.steps):,} steps are listed; totals cover them all"
+    if snapshot.sampling and snapshot.run.detail.memory and snapshot.main_device == CPU:
+        yield "sampled on the CPU, memory lacks older tensors other than weights and their state"
+    if any(text.startswith("Torch-Compiled Region") for text in snapshot.strings):
+        yield "modules inside compiled code are not seen; their time is their caller's"
     if any("_MultiProcessingDataLoaderIter" in text for text in snapshot.strings):
         yield "DataLoader workers were not recorded; the wait for them is the phase data"
 

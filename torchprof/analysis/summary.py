@@ -164,7 +164,11 @@ def _warmup_parts(snapshot: Snapshot) -> int:
     return chosen
 
 
-def tail_ns(snapshot: Snapshot) -> int:
+def warmup_us(snapshot: Snapshot) -> float:
+    return sum(part.wall_ns for part in snapshot.parts[: _warmup_parts(snapshot)]) / 1e3
+
+
+def _tail_ns(snapshot: Snapshot) -> int:
     """The time after the last step, short of what the GPU still had to do of the steps."""
     last, steps = snapshot.parts[-1], snapshot.steps
     if snapshot.sampling or not len(steps) or last.steps > len(steps):
@@ -177,7 +181,7 @@ def tail_ns(snapshot: Snapshot) -> int:
 def _without_tail(snapshot: Snapshot) -> Snapshot:
     """Such as saving the model, or a final evaluation. The last part's few steps go with it."""
     *parts, last = snapshot.parts
-    after_ns, count = tail_ns(snapshot), len(snapshot.steps) - last.steps
+    after_ns, count = _tail_ns(snapshot), len(snapshot.steps) - last.steps
     long = after_ns > max(LONG_TAIL * snapshot.total.wall_ns, SHORTEST_TAIL_NS)
     if not long or count < 1 or 4 * last.steps > snapshot.total.steps:
         return snapshot

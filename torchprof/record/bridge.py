@@ -10,13 +10,13 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Callable
 from pathlib import Path
 
 import torch
 
 from torchprof import _core
-from torchprof.data.files import replacing
 from torchprof.record.headers import find_cuda_headers
 
 SOURCES = Path(_core.__file__).with_name("_sources")
@@ -32,7 +32,10 @@ class _BuildError(Exception):
 def cache_folder() -> Path:
     if folder := os.environ.get("TORCHPROF_CACHE"):
         return Path(folder)
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "torchprof")  # noqa: PTH111
+    try:
+        return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "torchprof")
+    except RuntimeError:  # a user with no name and no HOME, as in some containers
+        return Path("/.cache/torchprof")
 
 
 def _compiler() -> list[str]:
@@ -83,40 +86,59 @@ def _is_sound(path: Path) -> bool:
     return hashlib.sha256(content[:-DIGEST_BYTES]).digest() == content[-DIGEST_BYTES:]
 
 
-def _compile(unit: str) -> bytes:
+def _compile(unit: str, output: Path) -> None:
     command = [*_compiler(), str(SOURCES / f"bridge/{unit}.cpp"), *_flags(unit == "cuda_bridge")]
     print(f"torchprof: compiling {unit}.cpp for torch {torch.__version__}, once", file=sys.stderr)
-    with tempfile.TemporaryDirectory(prefix="torchprof-") as folder:
-        output = Path(folder, "bridge.so")
-        try:
-            result = subprocess.run(
-                [*command, "-o", str(output)],
-                capture_output=True,
-                text=True,
-                errors="replace",
-                timeout=BUILD_TIMEOUT_S,
-            )
-            if result.returncode == 0:
-                return output.read_bytes()
-        except (OSError, subprocess.TimeoutExpired) as error:
-            raise _BuildError(f"{command[0]} did not compile it: {error}") from None
-    errors = [line for line in result.stderr.splitlines() if "error" in line]
-    cause = errors[0] if errors else f"exit status {result.returncode}"
-    raise _BuildError(f"the compiler {command[0]} failed: {cause[:300]}")
+    try:
+        result = subprocess.run(
+            [*command, "-o", str(output)],
+            env={**os.environ, "TMPDIR": str(output.parent)},
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=BUILD_TIMEOUT_S,
+        )
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise _BuildError(f"{command[0]} did not compile it: {error}") from None
+    if result.returncode or not output.exists():
+        errors = [line for line in result.stderr.splitlines() if "error" in line]
+        cause = errors[0] if errors else f"exit status {result.returncode}"
+        raise _BuildError(f"the compiler {command[0]} failed: {cause[:300]}")
+
+
+def _draft_prefix(path: Path) -> str:
+    return f"{path.stem}-{os.uname().nodename}-"
+
+
+def _remove_killed_builds(path: Path) -> None:
+    """Under the lock, which on some shared file systems binds only this host."""
+    for folder in path.parent.glob("*bridge-*.build"):
+        is_old = time.time() - folder.stat().st_mtime > 2 * BUILD_TIMEOUT_S
+        if is_old or folder.name.startswith(_draft_prefix(path)):
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+def _build(unit: str, path: Path) -> None:
+    """Every draft, the compiler's too, is in one folder, for the next build to find."""
+    with tempfile.TemporaryDirectory(".build", _draft_prefix(path), path.parent) as folder:
+        draft = Path(folder, path.name)
+        _compile(unit, draft)
+        library = draft.read_bytes()
+        draft.write_bytes(library + hashlib.sha256(library).digest())
+        draft.replace(path)
 
 
 def _load_from(folder: Path, unit: str, load: Callable[[Path], None]) -> None:
-    path = folder / _file_name(unit)
+    path = folder.absolute() / _file_name(unit)
     if not _is_sound(path):
         folder.mkdir(parents=True, exist_ok=True)
         with path.with_suffix(".lock").open("w") as lock:
             # The lock only spares other ranks the work, and ends with a killed process.
             with contextlib.suppress(OSError):
                 fcntl.flock(lock, fcntl.LOCK_EX)
+                _remove_killed_builds(path)
             if not _is_sound(path):
-                library = _compile(unit)
-                with replacing(path) as file:
-                    file.write(library + hashlib.sha256(library).digest())
+                _build(unit, path)
     load(path)
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from torchprof.analysis import summary as summaries
+from torchprof.analysis.busy import gpu_busy_pct
 from torchprof.analysis.findings import Review, review
 from torchprof.analysis.memory import OutOfMemory, out_of_memory
 from torchprof.analysis.module_tree import ModuleNode, module_tree
@@ -17,6 +18,7 @@ from torchprof.views import advice, ranks, steps, text
 MODULE_LINES = 8
 TABLE_LINES = 4
 SLOW_STEP_LINES = 2
+UNEVEN_STEPS = 1.25
 SMALLEST_SHARE = 0.01
 PHASE_ORDER = ("data", "forward", "recompute", "backward", "optimizer", "compile", "other")
 
@@ -56,13 +58,14 @@ class _Report:
     def own_time(self, row: Row) -> float:
         return (row.gpu_time_us or 0.0) if self.on_gpu else row.cpu_time_us
 
-    def title(self) -> Iterator[str]:
+    def title(self, warmup_us: float) -> Iterator[str]:
         run, summary = self.snapshot.run, self.summary
         counted = text.plural(summary.recorded_steps, "step")
         if summary.steps != summary.recorded_steps:
             counted = f"{summary.recorded_steps:,} of {text.plural(summary.steps, 'step')} recorded"
         if self.snapshot.warmup_steps:
-            counted += f" ({self.snapshot.warmup_steps} of warm-up left out)"
+            long = f", {text.duration(warmup_us)}," if warmup_us > 1e6 else ""
+            counted += f" ({self.snapshot.warmup_steps} of warm-up{long} left out)"
         devices = [gpu.name for gpu in run.gpus] if self.on_gpu else []
         rank = [] if run.rank is None else [f"rank {run.rank}"]
         pieces = ["torchprof", run.name, *rank, ", ".join(dict.fromkeys(devices)) or "CPU"]
@@ -70,16 +73,15 @@ class _Report:
 
     def headline(self) -> Iterator[str]:
         snapshot, summary = self.snapshot, self.summary
-        pieces = [f"Wall {text.duration(summary.wall_time_us)}"]
+        pieces = [f"Wall {text.duration(summary.wall_time_us or None)}"]
         if percentiles := summaries.step_percentiles_us(snapshot):
             low, median, high = map(text.duration, percentiles)
             low, high = (_without_unit_of(median, figure) for figure in (low, high))
             pieces = [f"Step {median} (p10 {low}, p90 {high})"]
-        if idle := self.review.idle:
-            pieces.append(f"GPU busy {text.percent(idle.busy_pct)}")
-        elif self.on_gpu and summary.wall_time_us:
-            available = summary.wall_time_us * max(len(snapshot.run.gpus), 1)
-            pieces.append(f"GPU busy {text.percent(100 * (summary.gpu_busy_us or 0) / available)}")
+            if self.review.step_us > UNEVEN_STEPS * percentiles[1]:  # the tables below are means
+                pieces = [f"Step {median} (mean {text.duration(self.review.step_us)})"]
+        if (busy_pct := gpu_busy_pct(snapshot, summary, self.review.idle)) is not None:
+            pieces.append(f"GPU busy {text.percent(busy_pct)}")
         if summary.peak_bytes:
             pieces.append(f"Peak {text.size(summary.peak_bytes)}")
             sizes = [
@@ -282,7 +284,7 @@ def render_out_of_memory(oom: OutOfMemory) -> str:
 
 
 def render(snapshot: Snapshot) -> str:
-    oom = out_of_memory(snapshot)
+    oom, warmup_us = out_of_memory(snapshot), summaries.warmup_us(snapshot)
     snapshot = summaries.without_warmup(snapshot)
     summary = summaries.summarize(snapshot)
     report = _Report(
@@ -293,7 +295,7 @@ def render(snapshot: Snapshot) -> str:
         max(summary.recorded_steps, 1),
     )
     sections = [
-        list(report.title()),
+        list(report.title(warmup_us)),
         [render_out_of_memory(oom)] if oom else [],
         [*report.headline(), *map(text.wrapped, steps.sentences(snapshot)[:SLOW_STEP_LINES])],
         list(advice.findings(report.review)),

@@ -12,6 +12,7 @@ from torchprof.data.units import duration, percent, size
 
 NEARLY_FULL = 0.75
 FEWEST_GROWING_STEPS = 5
+DISTANT_STEPS = 100_000
 HOARDED_STEPS = 4.5  # a cache that is copied to grow peaks at 4 times its mean size
 
 
@@ -95,8 +96,11 @@ def _survivors(case: Case) -> tuple[Amounts, bool]:
         allocated / (case.steps * case.snapshot.processes),
         np.bincount(places, held)[places],
     )
-    hoards = (made > 0) & (kept >= HOARDED_STEPS * made)
-    chosen = hoards if hoards.any() else (made > 0) & (kept > made)
+    # What was made just once is no part of a steady rise.
+    calls = np.where(table["bytes_allocated"] > 0, table["calls"][table["parent"]], 0)
+    repeats = np.bincount(places, calls)[places] >= case.steps / 2
+    hoards = repeats & (made > 0) & (kept >= HOARDED_STEPS * made)
+    chosen = hoards if hoards.any() else repeats & (made > 0) & (kept > made)
     return np.where(chosen, held * (1 - made / np.maximum(kept, 1)), 0), bool(hoards.any())
 
 
@@ -110,22 +114,22 @@ def memory_growth(case: Case) -> Finding | None:
     saves_bytes = min(round(growth * steps), case.peak_bytes)
     if not case.matters(saves_bytes=saves_bytes):
         return None
+    message = f"Live memory grows by {size(growth)} a step"
+    if 0 < (left := (case.capacity_bytes - case.peak_bytes) / growth) < DISTANT_STEPS:
+        message += f", and will be full in {left:,.0f} steps"
     survivors, hoarded = _survivors(case)
+    where, fix = case.where(survivors), "Keep numbers, not tensors: detach() frees only the graph."
     if not hoarded and not case.in_phase("backward").any():
-        # What is made anew each step, only larger, is a cache, unless it outlives the run.
+        # What is made anew each step, only larger, is a cache, and no leak unless it stays.
         curve, live = snapshot.curves.get(snapshot.main_device), _live_bytes(case)
         if curve is not None and len(curve) and curve["last"][-1] < live[-1] - saves_bytes / 2:
             return None
-    message = f"Live memory grows by {size(growth)} a step"
-    if case.capacity_bytes > case.peak_bytes:
-        left = (case.capacity_bytes - case.peak_bytes) / growth
-        message += f", and will be full in {left:,.0f} steps"
+        message += ", like a cache, which is still held at the end"
+        fix = "Drop it when it is no longer needed, or limit its length."
+    elif survivors.any():
+        message += ": tensors made here are kept"
     return Finding(
-        id="memory-growth",
-        where=case.where(survivors),
-        message=f"{message}: tensors made here are kept." if survivors.any() else f"{message}.",
-        fix="Keep numbers, such as loss.item(), not tensors: detach() frees only the graph.",
-        saves_bytes=saves_bytes,
+        id="memory-growth", where=where, message=f"{message}.", fix=fix, saves_bytes=saves_bytes
     )
 
 

@@ -119,6 +119,9 @@ def unfused_optimizer(case: Case) -> Finding | None:
     if not guilty.any():
         return None
     inside = case.below(guilty) & case.in_phase("optimizer")
+    # A closure's own Python counts as the step's, and Lightning runs all of a batch in one.
+    if (case.below(guilty) & (case.in_phase("forward") | case.in_phase("backward"))).any():
+        inside &= ~guilty
     direct &= inside
     host_us, gpu_us = (case.per_step(table[c][inside].sum()) / 1e3 for c in ("cpu_ns", "gpu_ns"))
     if case.on_gpu:
