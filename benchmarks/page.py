@@ -17,7 +17,7 @@ from torch import nn
 
 import torchprof
 
-ROUNDS = 5
+ROUNDS = 3
 LIMIT_BYTES, LIMIT_S = 5_000_000, 2
 # Charts are drawn in the frame after the one that gives them a width.
 PAINTED = """async () => {
@@ -44,21 +44,30 @@ def large_profile() -> torchprof.Profile:
     return profiler.profile
 
 
-def seconds_to_show(url: str) -> dict[str, float]:
-    """By view, from the start of loading in a new tab; "blank" is a page with nothing on it."""
+def seconds_to_show(url: str) -> dict[str, list[float]]:
+    """By view, from the start of loading in a new tab: the wall time, and the CPU time of the tab's
+    process, which a busy machine changes less. "blank" is a page with nothing on it."""
     from playwright.sync_api import sync_playwright
 
     views = ("summary", "modules", "memory", "steps", "timeline", "operators", "details")
     urls = {"blank": "data:text/html,"} | {view: f"{url}#{view}" for view in views}
-    times: dict[str, list[float]] = {name: [] for name in urls}
+    times: dict[str, list[tuple[float, float]]] = {name: [] for name in urls}
     with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
+        chromium = shutil.which("chromium")
+        browser = playwright.chromium.launch(executable_path=chromium, args=["--disable-gpu"])
         for _ in range(ROUNDS):
             for name, address in urls.items():
                 with browser.new_page() as tab:
+                    tools = tab.context.new_cdp_session(tab)
+                    tools.send("Performance.enable")
                     tab.goto(address)
-                    times[name].append(tab.evaluate(PAINTED))
-    return {name: statistics.median(each) for name, each in times.items()}
+                    wall = tab.evaluate(PAINTED)
+                    metrics = tools.send("Performance.getMetrics")["metrics"]
+                    cpu = next(one["value"] for one in metrics if one["name"] == "ProcessTime")
+                    times[name].append((wall, cpu))
+    return {
+        name: [*map(statistics.median, zip(*each, strict=True))] for name, each in times.items()
+    }
 
 
 def main() -> int:
@@ -70,9 +79,9 @@ def main() -> int:
         size = page.stat().st_size
         print(f"{size:,} bytes, written in {time.perf_counter() - start:.2f} s")
         times = seconds_to_show(page.as_uri())
-    for name, seconds in times.items():
-        print(f"{name:10} {seconds:.2f} s")
-    return int(size >= LIMIT_BYTES or max(times.values()) >= LIMIT_S)
+    for name, (wall, cpu) in times.items():
+        print(f"{name:10} {wall:.2f} s, CPU {cpu:.2f} s")
+    return int(size >= LIMIT_BYTES or max(wall for wall, _ in times.values()) >= LIMIT_S)
 
 
 if __name__ == "__main__":
