@@ -128,9 +128,7 @@ def main() -> None:
     print(" ranks  MB each  merge s    CPU s      MiB  report s  MiB in all")
     (few_s, _), (many_s, mib) = (measure(count, options.folder) for count in options.ranks)
     ranks = options.ranks[1] / options.ranks[0]
-    print(
-        f"{ranks:.1f} times the ranks take {many_s / few_s:.1f} times the CPU time, in {mib:.0f} MiB"
-    )
+    print(f"{ranks:.1f} times the ranks take {many_s / few_s:.1f} times the CPU time")
     linear = many_s / few_s <= 1.25 * ranks
     sys.exit(0 if linear and mib < 1024 else "The target is linear time, in under 1 GiB.")
 
