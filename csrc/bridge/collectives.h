@@ -32,6 +32,10 @@ struct Issuing final : at::ObserverContext {
     c10::DebugInfoGuard guard;
 };
 
+inline bool is_group(const c10::IValue &value) {
+    return value.isObject() && value.toObjectRef().name().ends_with(".c10d.ProcessGroup");
+}
+
 inline std::string describe_group(const c10::IValue &value) {
     if (torch_group_name == nullptr || torch_group_purpose == nullptr) {
         return "";
@@ -44,7 +48,7 @@ inline std::string describe_group(const c10::IValue &value) {
     }
 }
 
-// Of an operator that has been entered. Its group is the first object among its arguments.
+// Of an operator that has been entered.
 [[gnu::cold, gnu::noinline]] inline std::unique_ptr<at::ObserverContext>
 issue(const tp_entrance *engine, const at::RecordFunction &call) {
     auto made = std::make_shared<Issue>();
@@ -52,7 +56,7 @@ issue(const tp_entrance *engine, const at::RecordFunction &call) {
         return nullptr;
     }
     for (const c10::IValue &value : call.inputs()) {
-        if (value.isObject()) {
+        if (is_group(value)) {
             made->group = describe_group(value);
             break;
         }
