@@ -36,6 +36,7 @@ def take_turns(steps, **cases):
                 if profiler:
                     times[name].append(1e6 * (time.perf_counter() - start))
                     profiler.step()
+                    dist.barrier()  # gloo ends a range only after it has woken the caller
     for name, profiler in profilers.items():
         profiler.profile.save(f"{name}/{dist.get_rank()}.tprof")
         Path(name, f"{dist.get_rank()}.times").write_text(json.dumps(times[name]))

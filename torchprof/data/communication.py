@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from torchprof import _core
-from torchprof.data.table import PHASES, Integers, integer_fields
+from torchprof.data.table import CPU, PHASES, Integers, integer_fields
 
 Rows: TypeAlias = NDArray[np.void]
 Count: TypeAlias = Annotated[int, msgspec.Meta(ge=0, lt=1 << 62)]
@@ -125,10 +125,12 @@ def _computed_by(times: Integers, compute: Integers) -> Integers:
 def _exposed_ns(raw: Rows, compute: dict[int, bytes]) -> Integers:
     exposed = np.zeros(len(raw), np.int64)
     for device in np.unique(raw["device"]).tolist():
+        # The program also waits for gloo's thread to take the work up.
+        begins = raw["issued" if device == CPU else "start"]
         own = np.flatnonzero((raw["device"] == device) & (raw["end"] > 0))
-        own = own[np.argsort(raw["start"][own], kind="stable")]
+        own = own[np.argsort(begins[own], kind="stable")]
         ends = np.maximum.accumulate(raw["end"][own])
-        starts = np.maximum(raw["start"][own], np.concatenate([[0], ends])[:-1])
+        starts = np.maximum(begins[own], np.concatenate([[0], ends])[:-1])
         intervals = np.frombuffer(compute.get(device, b""), np.int64).reshape(-1, 2)
         hidden = _computed_by(ends, intervals) - _computed_by(starts, intervals)
         exposed[own] = ends - starts - hidden

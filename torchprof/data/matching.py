@@ -150,7 +150,7 @@ def _add_calls(calls: Rows, of_rank: Rows, of_kind: Rows) -> None:
         "bytes": np.maximum(calls["bytes"], 0),
         "timed": calls["time_ns"] >= 0,
         "time_ns": np.maximum(calls["time_ns"], 0),
-        "exposed_ns": calls["exposed_ns"],
+        "exposed_ns": np.minimum(calls["exposed_ns"], np.maximum(calls["time_ns"], 0)),
     }.items():
         np.add.at(of_kind[column], step, np.asarray(amounts, np.int64))
 
