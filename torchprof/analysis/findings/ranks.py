@@ -85,7 +85,7 @@ def exposed_communication(snapshot: Snapshot) -> Finding | None:
         )
     elif "gather" in worst.name:
         fix = "Under FSDP, prefetch, keep parameters after forward, or gather them in 16 bits"
-    elif "reduce" in worst.name:
+    elif "reduce" in worst.name and _bucket_copies_us(snapshot):
         fix = "Start reducing earlier with smaller buckets (bucket_cap_mb), or reduce in 16 bits"
     return Finding(
         id="exposed-communication",
