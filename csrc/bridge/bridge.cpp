@@ -10,6 +10,7 @@
 
 #include <array>
 #include <atomic>
+#include <cxxabi.h>
 #include <exception>
 
 namespace {
@@ -32,14 +33,18 @@ void name_dtypes() {
     }
 }
 
-void describe_tensor(const c10::TensorImpl *tensor, tp_arg &arg) {
-    constexpr auto opaque =
-        c10::sparse_ks | c10::sparse_csr_ks | c10::DispatchKeySet(c10::DispatchKey::Python);
+[[gnu::always_inline]] inline bool describe_tensor(const c10::TensorImpl *tensor, tp_arg &arg) {
+    const uint64_t opaque =
+        (c10::sparse_ks | c10::sparse_csr_ks | c10::DispatchKeySet(c10::DispatchKey::Python))
+            .raw_repr() &
+        ~c10::full_backend_mask;
+    const uint64_t nested = c10::DispatchKeySet(c10::DispatchKey::NestedTensor).raw_repr();
+    uint64_t keys = tensor->key_set().raw_repr();
     // sizes() throws for nested and symbolic tensors, and may call Python for others.
-    if (tensor == c10::UndefinedTensorImpl::singleton() || tensor->is_nested() ||
-        tensor->has_symbolic_sizes_strides()) {
+    if (C10_UNLIKELY(tensor == c10::UndefinedTensorImpl::singleton() || (keys & nested) != 0 ||
+                     tensor->has_symbolic_sizes_strides())) {
         arg.kind = TP_ARG_OTHER;
-        return;
+        return false;
     }
     c10::IntArrayRef sizes = tensor->sizes_default();
     caffe2::TypeMeta type = tensor->dtype();
@@ -47,21 +52,20 @@ void describe_tensor(const c10::TensorImpl *tensor, tp_arg &arg) {
     arg.count = static_cast<uint32_t>(sizes.size());
     arg.dtype = &dtypes[static_cast<size_t>(type.isScalarType() ? type.toScalarType()
                                                                 : c10::ScalarType::Undefined)];
-    arg.kind = (tensor->key_set().raw_repr() & opaque.raw_repr() & ~c10::full_backend_mask) != 0
-                   ? TP_ARG_OPAQUE_TENSOR
-                   : TP_ARG_TENSOR;
+    arg.kind = (keys & opaque) != 0 ? TP_ARG_OPAQUE_TENSOR : TP_ARG_TENSOR;
+    return true;
 }
 
-size_t describe_list(c10::ArrayRef<c10::IValue> list, tp_arg *items, size_t room, tp_arg &arg) {
-    if (list.empty() || list.size() > std::min<size_t>(room, TP_MAX_LIST_ITEMS)) {
+[[gnu::noinline]] size_t describe_list(c10::ArrayRef<c10::IValue> list, tp_arg *items, size_t room,
+                                       tp_arg &arg) {
+    if (list.size() > std::min<size_t>(room, TP_MAX_LIST_ITEMS)) {
         return 0;
     }
     for (size_t i = 0; i < list.size(); i++) {
         if (!list[i].isTensor()) {
             return 0;
         }
-        describe_tensor(list[i].toTensor().unsafeGetTensorImpl(), items[i]);
-        if (items[i].kind == TP_ARG_OTHER) {
+        if (!describe_tensor(list[i].toTensor().unsafeGetTensorImpl(), items[i])) {
             return 0;
         }
     }
@@ -121,47 +125,73 @@ void report_gradient(const at::RecordFunction &call) {
     }
 }
 
-template <bool with_inputs>
-std::unique_ptr<at::ObserverContext> on_start(const at::RecordFunction &call) {
+[[gnu::noinline]] void enter_other(const at::RecordFunction &call, const tp_inputs *inputs) {
     tp_entry entry{};
     entry.token = reinterpret_cast<uintptr_t>(&call);
     entry.sequence = call.seqNr();
-    if (C10_UNLIKELY(call.scope() == at::RecordScope::USER_SCOPE)) {
+    entry.inputs = inputs;
+    if (call.scope() == at::RecordScope::USER_SCOPE) {
         entry.scope = TP_SCOPE_RANGE;
         entry.issue = collectives::current_issue();
-    } else if (C10_UNLIKELY(call.scope() == at::RecordScope::BACKWARD_FUNCTION)) {
+    } else {
         entry.scope = TP_SCOPE_BACKWARD_NODE;
         entry.forward_thread = call.forwardThreadId();
         entry.grad_enabled = c10::GradMode::is_enabled();
         // Only AccumulateGrad has no number.
-        if (with_inputs && entry.sequence < 0 && watching_memory.load(std::memory_order_relaxed)) {
+        if (inputs != nullptr && entry.sequence < 0 &&
+            watching_memory.load(std::memory_order_relaxed)) {
             report_gradient(call);
         }
     }
-    if constexpr (with_inputs) {
-        std::array<tp_arg, MAX_ARGS + MAX_LISTED_TENSORS> args;
-        auto values = call.inputs();
-        tp_inputs inputs{args.data(), std::min(values.size(), MAX_ARGS), read_ints, &call};
-        size_t used = MAX_ARGS;
-        bool has_object = false;
-        for (size_t i = 0; i < inputs.count; i++) {
-            args[i].kind = TP_ARG_OTHER;
-            if (values[i].isTensor()) {
-                describe_tensor(values[i].toTensor().unsafeGetTensorImpl(), args[i]);
-            } else if (values[i].isList()) {
-                used += describe_list(values[i].toListRef(), args.data() + used, args.size() - used,
-                                      args[i]);
-            } else if (C10_UNLIKELY(values[i].isObject())) {
-                has_object = true;
-            }
-        }
-        entry.inputs = &inputs;
-        engine->enter(call.name(), &entry);
-        if (C10_UNLIKELY(has_object) && collectives::issues(call.name())) {
-            return collectives::issue(engine, call);
-        }
+    engine->enter(call.name(), &entry);
+}
+
+[[gnu::always_inline]] inline void enter(const at::RecordFunction &call, const tp_inputs *inputs) {
+    if (C10_UNLIKELY(call.scope() == at::RecordScope::USER_SCOPE ||
+                     call.scope() == at::RecordScope::BACKWARD_FUNCTION)) {
+        enter_other(call, inputs);
     } else {
-        engine->enter(call.name(), &entry);
+        engine->enter_op(call.name(), reinterpret_cast<uintptr_t>(&call), call.seqNr(), inputs);
+    }
+}
+
+std::unique_ptr<at::ObserverContext> on_start(const at::RecordFunction &call) {
+    enter(call, nullptr);
+    return nullptr;
+}
+
+std::unique_ptr<at::ObserverContext> on_start_with_inputs(const at::RecordFunction &call) {
+    std::array<tp_arg, MAX_ARGS + MAX_LISTED_TENSORS> args;
+    auto values = call.inputs();
+    size_t count = std::min(values.size(), MAX_ARGS);
+    size_t used = MAX_ARGS;
+    uint64_t hash = count;
+    bool has_object = false;
+    for (size_t i = 0; i < count; i++) {
+        const c10::IValue &value = values[i];
+        tp_arg &arg = args[i];
+        if (value.isTensor()) {
+            if (describe_tensor(value.toTensor().unsafeGetTensorImpl(), arg)) {
+                hash = tp_hash_tensor(hash, &arg, i);
+            }
+            continue;
+        }
+        arg.kind = TP_ARG_OTHER;
+        if (value.isList()) {
+            auto list = value.toListRef();
+            if (C10_UNLIKELY(!list.empty() && list[0].isTensor())) {
+                size_t items = describe_list(list, args.data() + used, args.size() - used, arg);
+                hash = items != 0 ? tp_hash_list(hash, &arg, i) : hash;
+                used += items;
+            }
+        } else if (C10_UNLIKELY(value.isObject())) {
+            has_object = true;
+        }
+    }
+    tp_inputs inputs{args.data(), count, read_ints, &call, tp_finish_hash(hash)};
+    enter(call, &inputs);
+    if (C10_UNLIKELY(has_object) && collectives::issues(call.name())) {
+        return collectives::issue(engine, call);
     }
     return nullptr;
 }
@@ -192,7 +222,7 @@ void listen_to_calls(unsigned sources) {
     }
     bool with_inputs = (sources & TP_LISTEN_INPUTS) != 0;
     callback = at::addGlobalCallback(
-        at::RecordFunctionCallback(with_inputs ? on_start<true> : on_start<false>, on_end)
+        at::RecordFunctionCallback(with_inputs ? on_start_with_inputs : on_start, on_end)
             .needsInputs(with_inputs)
             .scopes(scopes));
 }
@@ -288,14 +318,21 @@ bool listen(unsigned sources) {
 
 int64_t next_sequence() { return static_cast<int64_t>(at::sequence_number::peek()); }
 
-bool unwinding() { return std::uncaught_exceptions() > 0; }
+// std::uncaught_exceptions() would look this up each time. The layout is the Itanium C++ ABI's.
+const unsigned *exception_counter() {
+    struct Globals {
+        void *caught;
+        unsigned uncaught;
+    };
+    return &reinterpret_cast<Globals *>(abi::__cxa_get_globals())->uncaught;
+}
 
 } // namespace
 
 extern "C" __attribute__((visibility("default"))) const tp_bridge *
 torchprof_bridge(const tp_entrance *entrance) {
     static const tp_bridge bridge{listen, next_sequence, at::RecordFunction::currentThreadId,
-                                  unwinding, watch};
+                                  exception_counter, watch};
     if (entrance->version != TP_ENTRANCE_VERSION) {
         return nullptr;
     }

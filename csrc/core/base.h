@@ -9,6 +9,9 @@
 
 #define TP_LIKELY(condition) __builtin_expect(!!(condition), 1)
 #define TP_UNLIKELY(condition) __builtin_expect(!!(condition), 0)
+/* For the few functions of the usual path, and for the rare ones that they must stay clear of. */
+#define TP_HOT static inline __attribute__((always_inline))
+#define TP_APART __attribute__((noinline))
 #define TP_COUNT_OF(array) (sizeof(array) / sizeof((array)[0]))
 
 /* Kinds and phases are saved in files by number: append, never reorder. */

@@ -23,11 +23,47 @@ typedef struct {
     size_t count;
 } tp_blocks;
 
-tp_block *tp_blocks_find(const tp_blocks *blocks, int device, uintptr_t address);
+TP_HOT size_t tp_blocks_home(const tp_blocks *blocks, uintptr_t address) {
+    return (size_t)((address * UINT64_C(0x9E3779B97F4A7C15)) >> 40) & blocks->mask;
+}
 
-/* The block must not be there yet. False past the cap, or without memory. */
-bool tp_blocks_add(tp_blocks *blocks, const tp_block *block);
-void tp_blocks_remove(tp_blocks *blocks, tp_block *block);
+/* The block's slot, or the free one where it would go. There must be slots. */
+TP_HOT tp_block *tp_blocks_slot(const tp_blocks *blocks, int device, uintptr_t address) {
+    for (size_t index = tp_blocks_home(blocks, address);; index = (index + 1) & blocks->mask) {
+        tp_block *slot = &blocks->slots[index];
+        if (!slot->address || (slot->address == address && slot->device == device)) {
+            return slot;
+        }
+    }
+}
+
+TP_HOT tp_block *tp_blocks_find(const tp_blocks *blocks, int device, uintptr_t address) {
+    tp_block *slot = blocks->slots ? tp_blocks_slot(blocks, device, address) : NULL;
+    return slot && slot->address ? slot : NULL;
+}
+
+bool tp_blocks_grow(tp_blocks *blocks);
+
+/* False past the cap, or without memory. After it, a free slot may be filled and counted. */
+TP_HOT bool tp_blocks_make_room(tp_blocks *blocks) {
+    return TP_LIKELY(2 * blocks->count < blocks->mask) || tp_blocks_grow(blocks);
+}
+
+TP_HOT void tp_blocks_remove(tp_blocks *blocks, tp_block *block) {
+    /* Later blocks of the same run move back into the hole, so that no search stops short. */
+    size_t hole = (size_t)(block - blocks->slots);
+    for (size_t next = (hole + 1) & blocks->mask; blocks->slots[next].address;
+         next = (next + 1) & blocks->mask) {
+        size_t home = tp_blocks_home(blocks, blocks->slots[next].address);
+        if (((next - home) & blocks->mask) >= ((next - hole) & blocks->mask)) {
+            blocks->slots[hole] = blocks->slots[next];
+            hole = next;
+        }
+    }
+    blocks->slots[hole].address = 0;
+    blocks->count--;
+}
+
 void tp_blocks_free(tp_blocks *blocks);
 
 #endif

@@ -1,6 +1,6 @@
 #include "core/calls.h"
 
-#include "core/shapes.h"
+#include "core/usual.h"
 
 const tp_name *tp_thread_look_up(tp_thread *thread, const char *text, tp_scope scope) {
     if (scope == TP_SCOPE_RANGE && tp_starts_with(text, "ProfilerStep#")) {
@@ -18,47 +18,11 @@ const tp_name *tp_thread_look_up(tp_thread *thread, const char *text, tp_scope s
     return name;
 }
 
-/* Gives the time since the thread's last event to the call that was running. */
-static inline void charge(tp_thread *thread, const tp_frame *frame, int64_t now) {
-    int64_t elapsed = now - TP_LOAD(&thread->since);
-    TP_STORE(&thread->since, now);
-    if (TP_UNLIKELY(frame->flags & TP_FRAME_WAITS)) {
-        elapsed -= atomic_exchange_explicit(&thread->lent_ns, 0, memory_order_relaxed);
-    }
-    if (frame != thread->frames && elapsed > 0) {
-        tp_bump(&frame->node->counters[TP_COUNTER_SELF_NS], elapsed);
-    }
-}
-
-static inline void set_top(tp_thread *thread, tp_frame *frame) {
-    thread->top = frame;
-    TP_PUBLISH(&thread->running, frame == thread->frames ? NULL : frame->node);
-}
-
-static uint64_t take_remainder(uint64_t whole, uint64_t *counted) {
-    uint64_t rest = whole > *counted ? whole - *counted : 0;
-    *counted += rest;
-    return rest;
-}
-
-/* An operator counts only what those inside it have not, so that nothing counts twice. */
-static void count_work(tp_frame *frame, bool aborted) {
-    uint64_t flops = take_remainder(aborted ? 0 : frame->work.flops, &frame->counted.flops);
-    uint64_t bytes = take_remainder(aborted ? 0 : frame->work.bytes, &frame->counted.bytes);
-    bool has_flops =
-        frame->name->formula->counts_flops && (flops || !(frame->flags & TP_FRAME_INNER_FLOPS));
-    frame->flags |= has_flops ? TP_FRAME_INNER_FLOPS : 0;
-    if (frame->flags & TP_FRAME_CAPTURED) {
-        return;
-    }
-    _Atomic int64_t *counters = frame->node->counters;
-    tp_bump(&counters[TP_COUNTER_MOVED_LOW], tp_low_part(bytes));
-    tp_bump(&counters[TP_COUNTER_MOVED_HIGH], tp_high_part(bytes));
-    if (has_flops) {
-        tp_bump(&counters[TP_COUNTER_FLOPS_LOW], tp_low_part(flops));
-        tp_bump(&counters[TP_COUNTER_FLOPS_HIGH], tp_high_part(flops));
-        tp_bump(&counters[TP_COUNTER_FORMULA_CALLS], 1);
-    }
+static void charge(tp_thread *thread, const tp_frame *frame, int64_t now) {
+    int64_t lent_ns = frame->flags & TP_FRAME_WAITS
+                          ? atomic_exchange_explicit(&thread->lent_ns, 0, memory_order_relaxed)
+                          : 0;
+    tp_charge(thread, frame, now, lent_ns);
 }
 
 static bool in_dispatcher(const tp_frame *frame) {
@@ -80,28 +44,9 @@ static void judge_shortage(tp_thread *thread, const tp_frame *catcher, bool rais
 }
 
 static inline void finish(tp_thread *thread, tp_frame *frame, int64_t now, bool aborted) {
-    if (frame->flags & TP_FRAME_HAS_WORK) {
-        count_work(frame, aborted);
-    }
-    frame[-1].counted.flops += frame->counted.flops;
-    frame[-1].counted.bytes += frame->counted.bytes;
-    frame[-1].flags |= frame->flags & TP_FRAME_INNER_FLOPS;
-    tp_timeline *timeline = &thread->engine->timeline;
-    if (tp_timeline_enabled(timeline)) {
-        const tp_label *label = &frame->node->label;
-        const tp_node *owner = frame->name->role == TP_ROLE_EVALUATE ? frame->node->module : NULL;
-        tp_timeline_add(timeline, &thread->lane,
-                        (tp_event){.start = frame->start,
-                                   .end = now,
-                                   .value = owner ? owner->label.name->id : label->shapes,
-                                   .name = frame->name->id,
-                                   .track = (uint32_t)thread->id,
-                                   .link = label->site.stack ? label->site.line : 0,
-                                   .kind = label->kind,
-                                   .phase = label->phase,
-                                   .flags = frame == thread->top ? 0 : TP_EVENT_OVERLAPPED});
-    }
-    if (frame->waiter) {
+    tp_count_work(frame, aborted);
+    tp_note_call(thread, frame, now, frame == thread->top ? 0 : TP_EVENT_OVERLAPPED);
+    if ((frame->flags & TP_FRAME_OWNS_REGIONS) && frame->waiter) {
         atomic_fetch_add_explicit(&frame->waiter->lent_ns, now - frame->start,
                                   memory_order_relaxed);
     }
@@ -173,7 +118,7 @@ static inline bool leave(tp_thread *thread, int64_t now, uintptr_t token, bool a
     if (owned) {
         tp_region_chain_release(owned);
     }
-    set_top(thread, top - 1);
+    tp_set_top(thread, top - 1);
     return true;
 }
 
@@ -228,11 +173,6 @@ static tp_site locate(tp_thread *thread, const tp_frame *outer) {
                                                                       : locator(thread);
 }
 
-static void begin_pass(tp_thread *thread, tp_frame *frame) {
-    frame->context.pass = ++thread->passes;
-    thread->pass_sequence = thread->sequence;
-}
-
 static inline void begin_op(tp_thread *thread, tp_frame *frame, tp_label *label,
                             const tp_entry *entry) {
     const tp_frame *outer = frame - 1;
@@ -254,13 +194,9 @@ static inline void begin_op(tp_thread *thread, tp_frame *frame, tp_label *label,
     label->site = locate(thread, outer);
     frame->node = tp_tree_child(&thread->tree, parent, label, entry->inputs);
     if (!frame->context.pass || label->phase != outer->node->label.phase) {
-        begin_pass(thread, frame);
+        tp_begin_pass(thread, frame);
     }
-    const tp_formula *formula = label->name->formula;
-    if (formula && entry->inputs && TP_LOAD(&thread->engine->with_work) &&
-        formula->compute(formula, entry->inputs, &frame->work)) {
-        frame->flags |= TP_FRAME_HAS_WORK;
-    }
+    tp_expect_work(thread, frame, entry->inputs);
 }
 
 static void begin_range(tp_thread *thread, tp_frame *frame, tp_label *label,
@@ -269,7 +205,7 @@ static void begin_range(tp_thread *thread, tp_frame *frame, tp_label *label,
     label->kind = TP_KIND_MARKER;
     if (role == TP_ROLE_OPTIMIZER || role == TP_ROLE_DATA) {
         label->phase = role == TP_ROLE_DATA ? TP_PHASE_DATA : TP_PHASE_OPTIMIZER;
-        begin_pass(thread, frame);
+        tp_begin_pass(thread, frame);
     } else if (role == TP_ROLE_NONE || !tp_names_marker(label->name)) {
         label->kind = TP_KIND_REGION;
         label->shapes_hash = 0;
@@ -307,7 +243,7 @@ static bool begin_module(tp_thread *thread, tp_frame *frame, tp_label *label,
         label->phase = TP_PHASE_FORWARD;
     }
     if (label->phase != outer->node->label.phase) {
-        begin_pass(thread, frame);
+        tp_begin_pass(thread, frame);
     }
     label->kind = TP_KIND_MODULE;
     label->site = locate(thread, outer);
@@ -360,17 +296,11 @@ bool tp_enter(tp_thread *thread, int64_t now, const tp_name *name, const tp_entr
     if (TP_UNLIKELY(outer->flags & TP_FRAME_UNPLACED) && entry->scope != TP_SCOPE_BACKWARD_NODE) {
         tp_backward_place_wrapper(thread, outer);
     }
-    tp_frame *frame = outer + 1;
-    frame->token = entry->token;
-    frame->start = now;
-    frame->name = name;
-    frame->flags = 0;
-    frame->context = outer->context;
-    frame->counted = (tp_work){0};
+    tp_frame *frame = tp_open_frame(outer, now, name, entry->token);
     frame->waiter = NULL;
     tp_label label = {.name = name, .kind = TP_KIND_OP, .phase = outer->node->label.phase};
     if (entry->inputs && TP_LOAD(&thread->engine->with_shapes)) {
-        label.shapes_hash = tp_hash_shapes(entry->inputs);
+        label.shapes_hash = entry->inputs->hash;
     }
     if (TP_UNLIKELY(entry->scope != TP_SCOPE_OP)) {
         if (!begin_other(thread, frame, &label, entry)) {
@@ -378,7 +308,7 @@ bool tp_enter(tp_thread *thread, int64_t now, const tp_name *name, const tp_entr
         }
     } else if (TP_UNLIKELY(name->role == TP_ROLE_EVALUATE)) {
         frame->node = outer->node;
-        frame->flags = TP_FRAME_UNPLACED;
+        frame->flags = TP_FRAME_UNPLACED | TP_FRAME_EVALUATES;
     } else {
         begin_op(thread, frame, &label, entry);
     }
@@ -386,7 +316,7 @@ bool tp_enter(tp_thread *thread, int64_t now, const tp_name *name, const tp_entr
     if (TP_LIKELY(!(frame->flags & TP_FRAME_UNPLACED) && !entry->resumed)) {
         tp_bump(&frame->node->counters[TP_COUNTER_CALLS], 1);
     }
-    set_top(thread, frame);
+    tp_set_top(thread, frame);
     return true;
 }
 
@@ -399,21 +329,7 @@ tp_frame *tp_current_frame(tp_thread *thread) {
 }
 
 tp_purpose tp_current_purpose(tp_thread *thread) {
-    const tp_frame *frame = tp_current_frame(thread);
-    tp_purpose purpose = {frame->node, TP_MEMORY_TEMPORARIES, frame->context.pass};
-    tp_phase phase = frame->node->label.phase;
-    bool builds_graph = purpose.pass && thread->sequence != thread->pass_sequence;
-    if (phase == TP_PHASE_RECOMPUTE ||
-        (builds_graph && (phase == TP_PHASE_FORWARD || phase == TP_PHASE_OTHER))) {
-        purpose.kind = TP_MEMORY_ACTIVATIONS;
-    } else if (phase == TP_PHASE_FORWARD) {
-        purpose.kind = TP_MEMORY_OUTPUTS;
-    } else if (phase == TP_PHASE_OPTIMIZER) {
-        purpose.kind = TP_MEMORY_OPTIMIZER_STATE;
-    } else if (frame->context.moods & TP_MOOD_ACCUMULATING) {
-        purpose.kind = TP_MEMORY_GRADIENTS;
-    }
-    return purpose;
+    return tp_purpose_of(thread, tp_current_frame(thread));
 }
 
 void tp_allocation_failed(tp_thread *thread, int64_t now, int device, int64_t bytes) {

@@ -33,20 +33,24 @@ static void halve(tp_curve *curve) {
     }
 }
 
-void tp_curve_add(tp_curve *curve, int device, int64_t now, int64_t live, int64_t reserved) {
+void tp_curve_add(tp_curve *curve, int device, tp_curve_point point) {
     if (TP_UNLIKELY(!curve->points[device])) {
         curve->points[device] = calloc(TP_CURVE_POINTS, sizeof(tp_curve_point));
         if (!curve->points[device]) {
             return;
         }
     }
-    now = tp_max(now, curve->start);
-    uint64_t elapsed = (uint64_t)(now - curve->start);
+    point.time = tp_max(point.time, curve->start);
+    uint64_t elapsed = (uint64_t)(point.time - curve->start);
     while (TP_UNLIKELY(elapsed >> curve->shift >= TP_CURVE_POINTS)) {
         halve(curve);
     }
-    absorb(&curve->points[device][elapsed >> curve->shift],
-           (tp_curve_point){now, live, live, reserved});
+    absorb(&curve->points[device][elapsed >> curve->shift], point);
+}
+
+int64_t tp_curve_point_end(const tp_curve *curve, int64_t time) {
+    int64_t length = INT64_C(1) << curve->shift;
+    return time + length - (tp_max(0, time - curve->start) % length);
 }
 
 void tp_curve_lift(tp_curve *curve, int device, int64_t bytes) {

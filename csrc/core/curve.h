@@ -20,7 +20,10 @@ typedef struct tp_curve {
 
 void tp_curve_init(tp_curve *curve, int64_t now);
 void tp_curve_destroy(tp_curve *curve);
-void tp_curve_add(tp_curve *curve, int device, int64_t now, int64_t live, int64_t reserved);
+void tp_curve_add(tp_curve *curve, int device, tp_curve_point point);
+
+/* When the point that a time falls in ends. */
+int64_t tp_curve_point_end(const tp_curve *curve, int64_t time);
 
 /* Bytes turned out to have been there all along. */
 void tp_curve_lift(tp_curve *curve, int device, int64_t bytes);

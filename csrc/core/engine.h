@@ -40,6 +40,8 @@ enum {
     TP_FRAME_UNNUMBERED = 1 << 7, /* an operator outside grad mode: it makes no backward node */
     TP_FRAME_COMPILES = 1 << 8,
     TP_FRAME_TRANSFERS = 1 << 9, /* runs a collective on the host */
+    TP_FRAME_INNER_WORK = 1 << 10,
+    TP_FRAME_EVALUATES = 1 << 11, /* autograd's wrapper */
 };
 
 typedef struct {
@@ -51,7 +53,8 @@ typedef struct {
     tp_context context;
     tp_work counted;   /* by the calls inside it */
     tp_work work;      /* with TP_FRAME_HAS_WORK */
-    tp_thread *waiter; /* the thread that this one runs backward for, or null */
+    tp_thread *waiter; /* with TP_FRAME_OWNS_REGIONS: the thread that this one runs backward for, or
+                          null */
 } tp_frame;
 
 /* A range of this thread's that ended on another. */

@@ -5,13 +5,15 @@
 #include "core/events.h"
 
 /* Raise this with any change to this file or to events.h. */
-enum { TP_ENTRANCE_VERSION = 2 };
+enum { TP_ENTRANCE_VERSION = 3 };
 
 /* The live engine. Any thread may call at any time, without the GIL; while nothing records, and
  * in a forked child, the calls do nothing. Device 0 is the CPU and device n + 1 is GPU n. */
 typedef struct tp_entrance {
     uint32_t version;
     void (*enter)(const char *name, const tp_entry *entry);
+    /* The same, for TP_SCOPE_OP. */
+    void (*enter_op)(const char *name, uintptr_t token, int64_t sequence, const tp_inputs *inputs);
     void (*leave)(uintptr_t token);
     /* A range may end on another thread than the one that `starter` names, by torch's id. */
     void (*leave_range)(uintptr_t token, uint64_t starter);
@@ -48,7 +50,8 @@ typedef struct tp_bridge {
     bool (*listen)(unsigned sources);
     int64_t (*next_sequence)(void);
     uint64_t (*thread_id)(void);
-    bool (*unwinding)(void); /* whether a C++ exception is on its way */
+    /* Where C++ counts the exceptions that are on their way in this thread. */
+    const unsigned *(*exception_counter)(void);
     /* Finds the storage of a c10::TensorImpl, and has its release reported from now on. */
     bool (*watch)(void *tensor, tp_storage *storage);
 } tp_bridge;

@@ -1,6 +1,7 @@
 #include "core/ledger.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 void tp_ledger_init(tp_ledger *ledger, tp_names *names, tp_timeline *timeline) {
     ledger->names = names;
@@ -15,7 +16,7 @@ void tp_ledger_destroy(tp_ledger *ledger) {
 }
 
 /* Takes the lock, unless the event is to be ignored. */
-static bool admit(tp_ledger *ledger, int device) {
+TP_HOT bool admit(tp_ledger *ledger, int device) {
     if (device < 0 || device >= TP_MAX_DEVICES) {
         return false;
     }
@@ -29,7 +30,7 @@ static bool admit(tp_ledger *ledger, int device) {
 }
 
 /* An index plus one; 0 without memory. */
-static uint32_t owner_of(tp_ledger *ledger, tp_node *node, int device) {
+TP_APART static uint32_t owner_of(tp_ledger *ledger, tp_node *node, int device) {
     uint32_t *first = node ? &node->first_owner : &ledger->devices[device].before_start;
     for (uint32_t known = *first; known; known = ledger->owners[known - 1].next_of_node) {
         if (ledger->owners[known - 1].device == device) {
@@ -46,7 +47,7 @@ static uint32_t owner_of(tp_ledger *ledger, tp_node *node, int device) {
 }
 
 /* Must come before any change to an owner's live bytes. */
-static tp_owner *touch(tp_ledger *ledger, uint32_t index) {
+TP_HOT tp_owner *touch(tp_ledger *ledger, uint32_t index) {
     tp_owner *owner = &ledger->owners[index];
     uint64_t peak = ledger->devices[owner->device].peak.serial;
     if (owner->saved_for != peak) {
@@ -82,11 +83,30 @@ static void restate(tp_ledger *ledger, const tp_block *block, int64_t sign) {
     }
 }
 
-static void relabel(tp_ledger *ledger, tp_block *block, uint32_t owner, tp_memory_kind kind) {
+TP_APART static void relabel(tp_ledger *ledger, tp_block *block, uint32_t owner,
+                             tp_memory_kind kind) {
     restate(ledger, block, -1);
     block->owner = owner;
     block->kind = (uint8_t)kind;
     restate(ledger, block, 1);
+}
+
+static void hand_level_to_curves(tp_ledger *ledger, int device) {
+    tp_curve_point point = ledger->levels[device].point;
+    for (tp_curve *curve = ledger->curves; curve && point.time; curve = curve->next) {
+        tp_curve_add(curve, device, point);
+    }
+    memset(&ledger->levels[device], 0, sizeof *ledger->levels);
+}
+
+TP_APART static void begin_level(tp_ledger *ledger, int64_t now, int device) {
+    hand_level_to_curves(ledger, device);
+    int64_t until = INT64_MAX;
+    for (const tp_curve *curve = ledger->curves; curve; curve = curve->next) {
+        until = tp_min(until, tp_curve_point_end(curve, now));
+    }
+    ledger->levels[device].until = until;
+    ledger->levels[device].point.reserved = ledger->devices[device].reserved;
 }
 
 /* Raises a device's level for all of the past. */
@@ -107,16 +127,21 @@ static void lift(tp_ledger *ledger, int device, int64_t bytes, int64_t blocks) {
         mark->live[device] += bytes;
         mark->peaks[device].bytes += bytes;
     }
+    hand_level_to_curves(ledger, device);
     for (tp_curve *curve = ledger->curves; curve; curve = curve->next) {
         tp_curve_lift(curve, device, bytes);
     }
 }
 
-static void note_level(tp_ledger *ledger, int64_t now, int device) {
+TP_HOT void note_level(tp_ledger *ledger, int64_t now, int device) {
     const tp_device_memory *memory = &ledger->devices[device];
-    for (tp_curve *curve = ledger->curves; curve; curve = curve->next) {
-        tp_curve_add(curve, device, now, memory->live, memory->reserved);
+    if (TP_UNLIKELY(now >= ledger->levels[device].until)) {
+        begin_level(ledger, now, device);
     }
+    tp_curve_point *point = &ledger->levels[device].point;
+    point->time = now;
+    point->last = memory->live;
+    point->highest = tp_max(point->highest, memory->live);
     if (tp_timeline_enabled(ledger->timeline)) {
         tp_timeline_add(ledger->timeline, &ledger->lane,
                         (tp_event){.start = now,
@@ -160,19 +185,20 @@ void tp_ledger_set_base(tp_ledger *ledger, int device, int64_t live, int64_t res
         restate(ledger, &unseen, 1);
         lift(ledger, device, unseen.bytes, blocks - memory->blocks);
     }
+    hand_level_to_curves(ledger, device);
     memory->reserved = reserved;
     memory->peak.reserved = tp_max(memory->peak.reserved, reserved);
     tp_lock_give(&ledger->lock);
 }
 
-static void remove_block(tp_ledger *ledger, tp_block *block) {
+TP_HOT void remove_block(tp_ledger *ledger, tp_block *block) {
     touch(ledger, block->owner)->live.bytes[block->kind] -= block->bytes;
     ledger->devices[block->device].live -= block->bytes;
     ledger->devices[block->device].blocks--;
     tp_blocks_remove(&ledger->blocks, block);
 }
 
-static void add_block(tp_ledger *ledger, int64_t now, const tp_block *block, const tp_node *node) {
+TP_HOT void add_block(tp_ledger *ledger, int64_t now, const tp_block *block, const tp_node *node) {
     tp_owner *owner = touch(ledger, block->owner);
     owner->live.bytes[block->kind] += block->bytes;
     tp_add_wrapping(&owner->allocated.bytes[block->kind], block->bytes);
@@ -186,20 +212,39 @@ static void add_block(tp_ledger *ledger, int64_t now, const tp_block *block, con
     note_level(ledger, now, block->device);
 }
 
+/* The address's last block was freed unseen. */
+TP_APART static tp_block *replace_stale(tp_ledger *ledger, int device, uintptr_t address) {
+    tp_block *stale = tp_blocks_find(&ledger->blocks, device, address);
+    if (!stale) {
+        return NULL;
+    }
+    remove_block(ledger, stale);
+    return tp_blocks_slot(&ledger->blocks, device, address);
+}
+
+/* A free slot for the address, or null. */
+TP_HOT tp_block *claim_slot(tp_ledger *ledger, int device, uintptr_t address) {
+    tp_block *slot = tp_blocks_make_room(&ledger->blocks)
+                         ? tp_blocks_slot(&ledger->blocks, device, address)
+                         : NULL;
+    return TP_LIKELY(slot && !slot->address) ? slot : replace_stale(ledger, device, address);
+}
+
 void tp_ledger_allocate(tp_ledger *ledger, int64_t now, int device, uintptr_t address,
                         int64_t bytes, tp_purpose purpose) {
     if (!address || !admit(ledger, device)) {
         return;
     }
-    tp_block *stale = tp_blocks_find(&ledger->blocks, device, address);
-    if (TP_UNLIKELY(stale)) {
-        remove_block(ledger, stale);
+    uint32_t owner = purpose.node->first_owner;
+    if (TP_UNLIKELY(!owner || ledger->owners[owner - 1].device != device)) {
+        owner = owner_of(ledger, purpose.node, device);
     }
-    uint32_t owner = owner_of(ledger, purpose.node, device);
-    tp_block block = {address,   bytes,           ++ledger->serial,     purpose.pass,
-                      owner - 1, (uint8_t)device, (uint8_t)purpose.kind};
-    if (owner && tp_blocks_add(&ledger->blocks, &block)) {
-        add_block(ledger, now, &block, purpose.node);
+    tp_block *block = claim_slot(ledger, device, address);
+    if (TP_LIKELY(owner && block)) {
+        *block = (tp_block){address,   bytes,           ++ledger->serial,     purpose.pass,
+                            owner - 1, (uint8_t)device, (uint8_t)purpose.kind};
+        ledger->blocks.count++;
+        add_block(ledger, now, block, purpose.node);
     } else {
         tp_tally_add(ledger->names->tallies, TP_TALLY_UNTRACKED_BLOCKS, 1);
     }
@@ -212,7 +257,7 @@ static int64_t within_base(const tp_ledger *ledger, int device, int64_t bytes) {
     return base ? tp_min(bytes, ledger->owners[base - 1].live.bytes[TP_MEMORY_BEFORE_START]) : 0;
 }
 
-static tp_memory_kind kind_in_hindsight(const tp_ledger *ledger, const tp_block *block,
+TP_HOT tp_memory_kind kind_in_hindsight(const tp_ledger *ledger, const tp_block *block,
                                         uint64_t pass, bool in_backward) {
     if (pass && block->pass == pass) {
         return TP_MEMORY_TEMPORARIES;
@@ -235,7 +280,12 @@ void tp_ledger_release(tp_ledger *ledger, int64_t now, int device, uintptr_t add
     int64_t older_bytes = block ? 0 : within_base(ledger, device, bytes);
     if (block) {
         tp_memory_kind kind = kind_in_hindsight(ledger, block, pass, in_backward);
-        if (kind != block->kind) {
+        if (kind != block->kind && block->birth > memory->peak.serial) {
+            /* No peak or mark has seen it, so it has no past to restate. */
+            tp_holdings *allocated = &ledger->owners[block->owner].allocated;
+            tp_add_wrapping(&allocated->bytes[block->kind], -block->bytes);
+            tp_add_wrapping(&allocated->bytes[kind], block->bytes);
+        } else if (kind != block->kind) {
             relabel(ledger, block, block->owner, kind);
         }
         if (in_backward) {
@@ -258,6 +308,7 @@ void tp_ledger_reserve(tp_ledger *ledger, int64_t now, int device, int64_t chang
         tp_device_memory *memory = &ledger->devices[device];
         memory->reserved = tp_max(0, memory->reserved + change);
         memory->peak.reserved = tp_max(memory->peak.reserved, memory->reserved);
+        hand_level_to_curves(ledger, device);
         note_level(ledger, now, device);
         tp_lock_give(&ledger->lock);
     }
@@ -265,10 +316,13 @@ void tp_ledger_reserve(tp_ledger *ledger, int64_t now, int device, int64_t chang
 
 /* A GPU's older blocks are part of its base; the CPU's were not counted at all until now. */
 static void take_in(tp_ledger *ledger, const tp_block *block) {
-    if (!tp_blocks_add(&ledger->blocks, block)) {
+    tp_block *slot = claim_slot(ledger, block->device, block->address);
+    if (!slot) {
         tp_tally_add(ledger->names->tallies, TP_TALLY_UNTRACKED_BLOCKS, 1);
         return;
     }
+    *slot = *block;
+    ledger->blocks.count++;
     tp_device_memory *memory = &ledger->devices[block->device];
     restate(ledger, block, 1);
     if (block->device == TP_CPU) {
@@ -362,14 +416,17 @@ tp_device_memory tp_ledger_device(tp_ledger *ledger, int device) {
 
 void tp_ledger_add_curve(tp_ledger *ledger, tp_curve *curve) {
     tp_lock_take(&ledger->lock);
-    curve->next = ledger->curves;
-    ledger->curves = curve;
     for (int device = 0; device < TP_MAX_DEVICES; device++) {
         const tp_device_memory *memory = &ledger->devices[device];
         if (memory->used) {
-            tp_curve_add(curve, device, curve->start, memory->live, memory->reserved);
+            hand_level_to_curves(ledger, device);
+            tp_curve_add(
+                curve, device,
+                (tp_curve_point){curve->start, memory->live, memory->live, memory->reserved});
         }
     }
+    curve->next = ledger->curves;
+    ledger->curves = curve;
     tp_lock_give(&ledger->lock);
 }
 
@@ -377,4 +434,16 @@ void tp_ledger_remove_curve(tp_ledger *ledger, tp_curve *curve) {
     tp_lock_take(&ledger->lock);
     TP_UNLINK(ledger->curves, curve);
     tp_lock_give(&ledger->lock);
+}
+
+bool tp_ledger_read_curve(tp_ledger *ledger, const tp_curve *curve, int device,
+                          tp_curve_point *points) {
+    tp_lock_take(&ledger->lock);
+    hand_level_to_curves(ledger, device);
+    const tp_curve_point *known = curve->points[device];
+    if (known) {
+        memcpy(points, known, TP_CURVE_POINTS * sizeof *points);
+    }
+    tp_lock_give(&ledger->lock);
+    return known != NULL;
 }

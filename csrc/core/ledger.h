@@ -95,6 +95,10 @@ typedef struct {
     tp_device_memory devices[TP_MAX_DEVICES];
     tp_ledger_mark *newest_mark;
     tp_curve *curves;
+    struct {
+        tp_curve_point point; /* which the curves do not have yet */
+        int64_t until;        /* the end of the shortest of their points that it falls in */
+    } levels[TP_MAX_DEVICES];
     tp_peak_watch *watches;
     tp_shortage suspected; /* a library may catch the error and try a smaller size */
     tp_shortage confirmed;
@@ -146,5 +150,9 @@ tp_device_memory tp_ledger_device(tp_ledger *ledger, int device);
 
 void tp_ledger_add_curve(tp_ledger *ledger, tp_curve *curve);
 void tp_ledger_remove_curve(tp_ledger *ledger, tp_curve *curve);
+
+/* False if the device had no memory events. */
+bool tp_ledger_read_curve(tp_ledger *ledger, const tp_curve *curve, int device,
+                          tp_curve_point *points);
 
 #endif

@@ -11,15 +11,21 @@ typedef struct {
     _Atomic bool held;
 } tp_lock;
 
-static inline void tp_lock_take(tp_lock *lock) {
+TP_APART __attribute__((unused)) static void tp_lock_await(tp_lock *lock) {
     enum { SPINS = 4096 };
-    while (TP_UNLIKELY(atomic_exchange_explicit(&lock->held, true, memory_order_acquire))) {
+    do {
         for (int spin = 0; TP_LOAD(&lock->held); spin++) {
             if (spin == SPINS) { /* the holder may be waiting for this core */
                 nanosleep(&(struct timespec){.tv_nsec = 1000}, NULL);
                 spin = 0;
             }
         }
+    } while (atomic_exchange_explicit(&lock->held, true, memory_order_acquire));
+}
+
+TP_HOT void tp_lock_take(tp_lock *lock) {
+    if (TP_UNLIKELY(atomic_exchange_explicit(&lock->held, true, memory_order_acquire))) {
+        tp_lock_await(lock);
     }
 }
 

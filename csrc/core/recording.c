@@ -260,13 +260,7 @@ size_t tp_recording_steps(tp_recording *recording, tp_step *steps, int64_t *firs
 }
 
 bool tp_recording_curve(tp_recording *recording, int device, tp_curve_point *points) {
-    tp_lock_take(&recording->engine->ledger.lock);
-    const tp_curve_point *known = recording->curve.points[device];
-    if (known) {
-        memcpy(points, known, TP_CURVE_POINTS * sizeof *points);
-    }
-    tp_lock_give(&recording->engine->ledger.lock);
-    return known != NULL;
+    return tp_ledger_read_curve(&recording->engine->ledger, &recording->curve, device, points);
 }
 
 int64_t tp_recording_tally(const tp_recording *recording, tp_tally tally) {

@@ -36,6 +36,19 @@ static void put_args(sketch *out, const tp_arg *args, size_t count) {
     put(out, "]");
 }
 
+uint64_t tp_hash_shapes(const tp_inputs *inputs) {
+    uint64_t hash = inputs->count;
+    for (size_t position = 0; position < inputs->count; position++) {
+        const tp_arg *arg = &inputs->args[position];
+        if (tp_is_tensor(arg)) {
+            hash = tp_hash_tensor(hash, arg, position);
+        } else if (arg->kind == TP_ARG_TENSOR_LIST) {
+            hash = tp_hash_list(hash, arg, position);
+        }
+    }
+    return tp_finish_hash(hash);
+}
+
 size_t tp_format_shapes(const tp_inputs *inputs, char *text, size_t room) {
     sketch out = {.room = room};
     out.text = text;

@@ -120,7 +120,7 @@ static void queue_full_chunk(tp_timeline *timeline, tp_chunk *chunk) {
     }
 }
 
-bool tp_timeline_renew(tp_timeline *timeline, tp_lane *lane) {
+TP_APART tp_event *tp_timeline_renew(tp_timeline *timeline, tp_lane *lane) {
     pthread_mutex_lock(&timeline->lock);
     tp_chunk *fresh = spare_chunk(timeline);
     if (fresh) {
@@ -131,20 +131,21 @@ bool tp_timeline_renew(tp_timeline *timeline, tp_lane *lane) {
             timeline->lanes = lane;
         }
         fresh->next = NULL;
-        TP_STORE(&fresh->count, 0);
+        TP_STORE(&lane->cursor, fresh->events);
+        lane->end = fresh->events + TP_EVENTS_PER_CHUNK;
         lane->chunk = fresh;
     } else {
         tp_tally_add(timeline->tallies, TP_TALLY_DROPPED_EVENTS, 1);
     }
     pthread_mutex_unlock(&timeline->lock);
-    return fresh != NULL;
+    return fresh ? fresh->events : NULL;
 }
 
-static void copy_chunk(tp_chunk *chunk, int64_t since, tp_timeline_copy *copy) {
-    uint32_t count = TP_ACQUIRE(&chunk->count);
-    for (uint32_t i = 0; i < count; i++) {
-        if (chunk->events[i].end >= since) {
-            copy->events[copy->count++] = chunk->events[i];
+static void copy_chunk(const tp_chunk *chunk, const tp_event *end, int64_t since,
+                       tp_timeline_copy *copy) {
+    for (const tp_event *event = chunk->events; event < end; event++) {
+        if (event->end >= since) {
+            copy->events[copy->count++] = *event;
         }
     }
 }
@@ -164,10 +165,10 @@ bool tp_timeline_read(tp_timeline *timeline, int64_t since, bool unspilled_only,
     if (copy->events) {
         tp_chunk *first = unspilled_only ? timeline->unspilled : timeline->oldest;
         for (tp_chunk *chunk = first; chunk; chunk = chunk->next) {
-            copy_chunk(chunk, since, copy);
+            copy_chunk(chunk, chunk->events + TP_EVENTS_PER_CHUNK, since, copy);
         }
         for (tp_lane *lane = timeline->lanes; lane; lane = lane->next) {
-            copy_chunk(lane->chunk, since, copy);
+            copy_chunk(lane->chunk, TP_ACQUIRE(&lane->cursor), since, copy);
         }
     }
     pthread_mutex_unlock(&timeline->lock);

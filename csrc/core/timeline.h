@@ -37,12 +37,13 @@ typedef struct {
 
 typedef struct tp_chunk {
     struct tp_chunk *next;
-    _Atomic uint32_t count;
     tp_event events[TP_EVENTS_PER_CHUNK];
 } tp_chunk;
 
 /* One writer at a time. Zeroed memory is a new lane; it must last as long as the timeline. */
 typedef struct tp_lane {
+    _Atomic(tp_event *) cursor; /* where the next event goes */
+    tp_event *end;
     tp_chunk *chunk;
     struct tp_lane *next;
 } tp_lane;
@@ -69,21 +70,25 @@ void tp_timeline_destroy(tp_timeline *timeline);
 /* Spills to `file` from now on; -1 stops. The caller keeps the file open until then. */
 bool tp_timeline_spill_to(tp_timeline *timeline, int file);
 
-bool tp_timeline_renew(tp_timeline *timeline, tp_lane *lane);
+/* The start of the lane's new chunk, or null. */
+tp_event *tp_timeline_renew(tp_timeline *timeline, tp_lane *lane);
 
 static inline bool tp_timeline_enabled(tp_timeline *timeline) {
     return TP_LOAD(&timeline->enabled);
 }
 
-static inline void tp_timeline_add(tp_timeline *timeline, tp_lane *lane, tp_event event) {
-    if (TP_UNLIKELY(!lane->chunk || TP_LOAD(&lane->chunk->count) == TP_EVENTS_PER_CHUNK) &&
-        !tp_timeline_renew(timeline, lane)) {
-        return;
+TP_HOT void tp_timeline_add(tp_timeline *timeline, tp_lane *lane, tp_event event) {
+    tp_event *place = TP_LOAD(&lane->cursor);
+    if (TP_UNLIKELY(place == lane->end)) {
+        place = tp_timeline_renew(timeline, lane);
+        if (!place) {
+            return;
+        }
     }
-    uint32_t count = TP_LOAD(&lane->chunk->count);
-    lane->chunk->events[count] = event;
-    __builtin_prefetch(&lane->chunk->events[(count + 3) % TP_EVENTS_PER_CHUNK], 1, 0);
-    TP_PUBLISH(&lane->chunk->count, count + 1);
+    *place = event;
+    TP_PUBLISH(&lane->cursor, place + 1);
+    // NOLINTNEXTLINE(performance-no-int-to-ptr): it may lie past the chunk
+    __builtin_prefetch((void *)((uintptr_t)place + (4 * sizeof event)), 1);
 }
 
 typedef struct {

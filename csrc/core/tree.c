@@ -22,6 +22,17 @@ void tp_forest_destroy(tp_forest *forest) {
     pthread_mutex_destroy(&forest->lock);
 }
 
+static tp_plainness plainness(const tp_node *parent, const tp_label *label) {
+    if (label->kind != TP_KIND_OP || label->name->role == TP_ROLE_EVALUATE || label->site.stack ||
+        label->phase != parent->label.phase) {
+        return TP_PLAIN_NEVER;
+    }
+    /* In these, grad mode is the sign of a closure, or of a recomputation. */
+    return label->phase == TP_PHASE_OPTIMIZER || label->phase == TP_PHASE_BACKWARD
+               ? TP_PLAIN_OUTSIDE_GRAD_MODE
+               : TP_PLAIN_ALWAYS;
+}
+
 static tp_node *new_node(tp_forest *forest, tp_node *parent, const tp_label *label,
                          uint32_t limit) {
     tp_node *node = NULL;
@@ -35,6 +46,7 @@ static tp_node *new_node(tp_forest *forest, tp_node *parent, const tp_label *lab
         if (*chunk) {
             node = tp_forest_node(forest, id);
             *node = (tp_node){.id = id, .successor = id, .label = *label, .parent = parent};
+            node->label.plainness = (uint8_t)(parent ? plainness(parent, label) : TP_PLAIN_NEVER);
             node->module = parent ? parent->module : NULL;
             if (label->kind == TP_KIND_MODULE) {
                 node->module = node;

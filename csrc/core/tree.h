@@ -18,6 +18,9 @@ typedef struct {
     uint32_t line;
 } tp_site;
 
+/* When a call that has a node's parent, name and shapes is sure to belong to that node. */
+typedef enum { TP_PLAIN_NEVER, TP_PLAIN_OUTSIDE_GRAD_MODE, TP_PLAIN_ALWAYS } tp_plainness;
+
 /* What sets a node apart from its siblings. */
 typedef struct {
     const tp_name *name;
@@ -28,6 +31,7 @@ typedef struct {
     int32_t tag; /* a thread's id, or a region's owner */
     uint8_t kind;
     uint8_t phase;
+    uint8_t plainness; /* filled in with the node */
 } tp_label;
 
 typedef enum {
@@ -91,6 +95,13 @@ void tp_tree_destroy(tp_tree *tree);
 tp_node *tp_tree_search(tp_tree *tree, tp_node *parent, const tp_label *label,
                         const tp_inputs *inputs);
 
+TP_HOT void tp_tree_visit(tp_tree *tree, tp_node *node) {
+    tree->latest = node;
+    tree->expected = tp_forest_node(tree->forest, node->successor);
+    __builtin_prefetch(tree->expected->counters, 1);
+    __builtin_prefetch(&tree->expected->label);
+}
+
 /* Finds or makes a child; never null. `inputs` gives a new node its shapes, if the label has only
  * their hash. Programs repeat themselves, so the node that came next last time is tried first:
  * a search misses the cache twice, which costs more than all the rest of an event. */
@@ -105,10 +116,7 @@ static inline tp_node *tp_tree_child(tp_tree *tree, tp_node *parent, const tp_la
         child = tp_tree_search(tree, parent, label, inputs);
         tree->latest->successor = child->id;
     }
-    tree->latest = child;
-    tree->expected = tp_forest_node(tree->forest, child->successor);
-    __builtin_prefetch(tree->expected->counters, 1);
-    __builtin_prefetch(&tree->expected->label);
+    tp_tree_visit(tree, child);
     return child;
 }
 

@@ -81,7 +81,7 @@ static PyObject *configure(PyObject *Py_UNUSED(module), PyObject *args, PyObject
     }
     TP_STORE(&engine->with_shapes, shapes);
     TP_STORE(&engine->with_work, work);
-    TP_STORE(&engine->locate, stacks ? tp_locate_in_python : NULL);
+    tp_live_set_locator(stacks ? tp_locate_in_python : NULL);
     TP_STORE(&engine->timeline.enabled, timeline);
     tp_ledger_enable(&engine->ledger, memory);
     return PyBool_FromLong(tp_timeline_spill_to(&engine->timeline, spill_file));

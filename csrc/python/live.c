@@ -1,6 +1,7 @@
 #include "python/live.h"
 
 #include "core/stalls.h"
+#include "core/usual.h"
 #include "cuda/api_calls.h"
 #include "cuda/positions.h"
 
@@ -16,25 +17,78 @@ typedef struct seat {
     _Atomic bool busy;
     enum { SEAT_NEW, SEAT_LISTED, SEAT_GONE } state;
     uint64_t generation; /* of the engine that `thread` belongs to */
+    uint64_t ticket;     /* the short way is open to it while this is the engine's */
     tp_thread *thread;
+    const unsigned *exceptions;
     tp_position position;
     const char *api_text; /* the last launch's, with its name */
     const tp_name *api_name;
     struct seat *next;
 } seat;
 
+#define NO_TICKET UINT64_MAX
+
 static struct {
     _Atomic(tp_engine *) engine;
     uint64_t generation;
+    _Atomic uint64_t ticket; /* a new one, or NO_TICKET, with every change below */
     _Atomic(const tp_bridge *) bridge;
     _Atomic bool push_positions;
     _Atomic bool stop_fences_all; /* by membarrier, which spares every event a fence */
     pthread_mutex_t seats_lock;
     seat *seats;
     pthread_key_t exit_key;
-} live = {.seats_lock = PTHREAD_MUTEX_INITIALIZER};
+} live = {.ticket = NO_TICKET, .seats_lock = PTHREAD_MUTEX_INITIALIZER};
 
 static _Thread_local seat own_seat;
+
+/* A loaded library pays a call for each use of a thread-local variable, so most threads also have
+ * their seat listed here, by the address that the processor keeps for them. */
+enum { SHORTCUT_BITS = 10 };
+static struct shortcut {
+    _Atomic uintptr_t thread;
+    seat *seat;
+} shortcuts[1 << SHORTCUT_BITS];
+
+TP_HOT uintptr_t thread_pointer(void) {
+#ifdef __x86_64__
+    uintptr_t pointer = 0;
+    __asm__("mov %%fs:0, %0" : "=r"(pointer));
+    return pointer;
+#else
+    return (uintptr_t)__builtin_thread_pointer();
+#endif
+}
+
+TP_HOT struct shortcut *own_shortcut(void) {
+    return &shortcuts[((uint32_t)(thread_pointer() >> 12) * 0x9E3779B1U) >> (32 - SHORTCUT_BITS)];
+}
+
+/* The short way takes no fence, pushes no position and walks no stack. */
+static void issue_ticket(void) {
+    static uint64_t tickets;
+    tp_engine *engine = TP_LOAD(&live.engine);
+    bool open = engine && TP_LOAD(&live.stop_fences_all) && !TP_LOAD(&live.push_positions) &&
+                !TP_LOAD(&engine->locate);
+    atomic_store(&live.ticket, open ? ++tickets : NO_TICKET);
+}
+
+void tp_live_set_locator(tp_locator locate) {
+    TP_STORE(&tp_live_engine()->locate, locate);
+    issue_ticket();
+}
+
+/* The calling thread's seat, busy and with a thread of the engine; or null, for the long way. */
+TP_HOT seat *sit_quickly(void) {
+    const struct shortcut *shortcut = own_shortcut();
+    if (TP_UNLIKELY(TP_LOAD(&shortcut->thread) != thread_pointer())) {
+        return NULL;
+    }
+    seat *self = shortcut->seat;
+    TP_STORE(&self->busy, true);
+    atomic_signal_fence(memory_order_seq_cst);
+    return TP_LIKELY(self->ticket == TP_ACQUIRE(&live.ticket)) ? self : NULL;
+}
 
 tp_engine *tp_live_engine(void) { return TP_ACQUIRE(&live.engine); }
 uint64_t tp_live_generation(void) { return live.generation; }
@@ -48,6 +102,10 @@ static bool list_seat(seat *self) {
     self->next = live.seats;
     live.seats = self;
     self->state = SEAT_LISTED;
+    if (!TP_LOAD(&own_shortcut()->thread)) {
+        own_shortcut()->seat = self;
+        TP_STORE(&own_shortcut()->thread, thread_pointer());
+    }
     pthread_mutex_unlock(&live.seats_lock);
     return true;
 }
@@ -89,12 +147,14 @@ static void join(seat *self, tp_engine *engine) {
     self->thread = tp_engine_add_thread(engine, (int32_t)syscall(SYS_gettid), name);
     const tp_bridge *bridge = TP_ACQUIRE(&live.bridge);
     if (self->thread && bridge) {
+        self->exceptions = bridge->exception_counter();
         TP_STORE(&self->thread->torch_id, bridge->thread_id());
         follow_autograd(self->thread);
     }
 }
 
 static inline tp_thread *sit_with_thread(seat *self) {
+    uint64_t ticket = TP_ACQUIRE(&live.ticket); /* first, so that it is never newer than the rest */
     tp_engine *engine = sit(self);
     if (TP_UNLIKELY(!engine)) {
         return NULL;
@@ -104,6 +164,8 @@ static inline tp_thread *sit_with_thread(seat *self) {
     }
     if (TP_UNLIKELY(!self->thread)) {
         tp_tally_add(&engine->tallies, TP_TALLY_CAPPED_THREADS, 1);
+    } else if (ticket != NO_TICKET && self->exceptions && !self->position.pushed) {
+        self->ticket = ticket;
     }
     return self->thread;
 }
@@ -117,6 +179,7 @@ static inline void follow_position(seat *self, const tp_thread *thread) {
 
 void tp_live_set_matching(tp_matching matching) {
     TP_STORE(&live.push_positions, matching == TP_BY_POSITIONS);
+    issue_ticket();
     seat *self = find_seat();
     follow_position(self, sit_with_thread(self));
     rise(self);
@@ -145,7 +208,7 @@ bool tp_live_enter(const tp_name *name, const tp_entry *entry) {
     return entered;
 }
 
-static void enter(const char *text, const tp_entry *entry) {
+TP_APART static void enter(const char *text, const tp_entry *entry) {
     seat *self = find_seat();
     tp_thread *thread = sit_with_thread(self);
     if (TP_LIKELY(thread && !(thread->top->context.moods & TP_MOOD_MUTED))) {
@@ -154,6 +217,25 @@ static void enter(const char *text, const tp_entry *entry) {
             enter_named(self, thread, name, entry);
         }
     }
+    rise(self);
+}
+
+TP_APART static void enter_other_op(const char *text, uintptr_t token, int64_t sequence,
+                                    const tp_inputs *inputs) {
+    enter(text, &(tp_entry){.token = token, .inputs = inputs, .sequence = sequence});
+}
+
+static void enter_op(const char *text, uintptr_t token, int64_t sequence, const tp_inputs *inputs) {
+    seat *self = sit_quickly();
+    tp_node *node = self ? tp_usual_node(self->thread, text, sequence, inputs) : NULL;
+    if (TP_UNLIKELY(!node)) {
+        enter_other_op(text, token, sequence, inputs);
+        return;
+    }
+    if (sequence >= 0) {
+        tp_note_sequence(self->thread, sequence);
+    }
+    tp_enter_usual(self->thread, tp_now(), node, token, sequence, inputs);
     rise(self);
 }
 
@@ -169,12 +251,28 @@ static inline bool leave_here(seat *self, tp_thread *thread, uintptr_t token, bo
     return found;
 }
 
-static void leave(uintptr_t token) {
+/* A bridge that came after the thread did has not been asked for its counter. */
+static bool is_unwinding(const seat *self) {
+    return *(self->exceptions ? self->exceptions : TP_ACQUIRE(&live.bridge)->exception_counter());
+}
+
+TP_APART static void leave_other(uintptr_t token) {
     seat *self = find_seat();
-    tp_thread *thread = sit_with_thread(self);
-    bool outcome_matters =
-        thread && ((thread->top->flags & TP_FRAME_HAS_WORK) || thread->shortage_suspected);
-    leave_here(self, thread, token, outcome_matters && TP_ACQUIRE(&live.bridge)->unwinding());
+    leave_here(self, sit_with_thread(self), token, is_unwinding(self));
+    rise(self);
+}
+
+static void leave(uintptr_t token) {
+    seat *self = sit_quickly();
+    if (TP_UNLIKELY(!self || !tp_can_leave_usual(self->thread, token))) {
+        leave_other(token);
+        return;
+    }
+    tp_thread *thread = self->thread;
+    if (!(thread->top->flags & TP_FRAME_UNNUMBERED)) {
+        follow_autograd(thread);
+    }
+    tp_leave_usual(thread, tp_now(), *self->exceptions);
     rise(self);
 }
 
@@ -198,24 +296,53 @@ static void leave_range(uintptr_t token, uint64_t starter) {
     rise(self);
 }
 
-static void allocate(int device, uintptr_t address, int64_t bytes) {
+TP_APART static seat *sit_slowly(void) {
     seat *self = find_seat();
-    tp_thread *thread = sit_with_thread(self);
-    if (TP_LIKELY(thread)) {
-        if (thread->sequence == thread->pass_sequence && !thread->top->context.backward) {
-            follow_autograd(thread); /* only a pass that builds a graph has activations */
-        }
-        tp_ledger_allocate(&thread->engine->ledger, tp_now(), device, address, bytes,
-                           tp_current_purpose(thread));
+    if (sit_with_thread(self)) {
+        return self;
     }
+    rise(self);
+    return NULL;
+}
+
+/* Null if there is nothing to record into. */
+TP_HOT seat *take_seat(void) {
+    seat *self = sit_quickly();
+    return TP_LIKELY(self) ? self : sit_slowly();
+}
+
+TP_HOT const tp_frame *current_frame(tp_thread *thread) {
+    return TP_LIKELY(tp_is_settled(thread)) ? thread->top : tp_current_frame(thread);
+}
+
+static void allocate(int device, uintptr_t address, int64_t bytes) {
+    seat *self = take_seat();
+    if (TP_UNLIKELY(!self)) {
+        return;
+    }
+    tp_thread *thread = self->thread;
+    const tp_frame *frame = current_frame(thread);
+    bool may_be_activation = frame->node->label.phase == TP_PHASE_FORWARD ||
+                             (frame->node->label.phase == TP_PHASE_OTHER && frame->context.pass);
+    if (may_be_activation && thread->sequence == thread->pass_sequence) {
+        follow_autograd(thread); /* only a pass that builds a graph has any */
+    }
+    tp_ledger_allocate(&thread->engine->ledger, tp_now(), device, address, bytes,
+                       tp_purpose_of(thread, frame));
     rise(self);
 }
 
+/* A thread that only frees gets no tree. */
 static void release(int device, uintptr_t address, int64_t bytes) {
-    seat *self = find_seat();
-    tp_engine *engine = sit(self);
+    seat *self = sit_quickly();
+    tp_engine *engine = self ? self->thread->engine : NULL;
+    const tp_thread *thread = self ? self->thread : NULL;
+    if (TP_UNLIKELY(!self)) {
+        self = find_seat();
+        engine = sit(self);
+        thread = engine && self->generation == live.generation ? self->thread : NULL;
+    }
     if (TP_LIKELY(engine)) {
-        const tp_thread *thread = self->generation == live.generation ? self->thread : NULL;
         tp_ledger_release(&engine->ledger, tp_now(), device, address, bytes,
                           thread ? thread->top->context.pass : 0,
                           thread && thread->top->context.backward);
@@ -261,25 +388,24 @@ static bool issue(tp_issue *facts) {
 }
 
 const tp_entrance tp_live_entrance = {
-    TP_ENTRANCE_VERSION, enter, leave, leave_range, allocate, release, reserve, gradient,
+    TP_ENTRANCE_VERSION, enter, enter_op, leave, leave_range, allocate, release, reserve, gradient,
     out_of_memory,       issue,
 };
 
 static int64_t begin_launch(uint32_t correlation) {
-    seat *self = find_seat();
     int64_t now = tp_now();
-    tp_thread *thread = sit_with_thread(self);
-    if (TP_LIKELY(thread)) {
-        tp_launch(thread, now, correlation);
+    seat *self = take_seat();
+    if (TP_LIKELY(self)) {
+        tp_launch(self->thread, now, correlation);
+        rise(self);
     }
-    rise(self);
     return now;
 }
 
 static void end_launch(uint32_t correlation, const char *api, int64_t start) {
-    seat *self = find_seat();
-    tp_thread *thread = sit_with_thread(self);
-    if (TP_LIKELY(thread)) {
+    seat *self = take_seat();
+    if (TP_LIKELY(self)) {
+        tp_thread *thread = self->thread;
         tp_engine *engine = thread->engine;
         tp_tally_add(&engine->tallies, TP_TALLY_LAUNCHES, 1);
         if (tp_timeline_enabled(&engine->timeline)) {
@@ -296,8 +422,8 @@ static void end_launch(uint32_t correlation, const char *api, int64_t start) {
                                        .kind = TP_KIND_LAUNCH,
                                        .phase = thread->top->node->label.phase});
         }
+        rise(self);
     }
-    rise(self);
 }
 
 static void stall(const char *api, int64_t start) {
@@ -340,6 +466,9 @@ static void on_thread_exit(void *value) {
     pthread_mutex_lock(&live.seats_lock);
     TP_UNLINK(live.seats, self);
     self->state = SEAT_GONE;
+    if (TP_LOAD(&own_shortcut()->thread) == thread_pointer()) {
+        TP_STORE(&own_shortcut()->thread, 0);
+    }
     pthread_mutex_unlock(&live.seats_lock);
 }
 
@@ -350,6 +479,8 @@ static void on_fork_in_child(void) {
     live.generation++;
     live.seats_lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
     live.seats = NULL;
+    TP_STORE(&live.ticket, NO_TICKET);
+    memset(shortcuts, 0, sizeof shortcuts);
     own_seat = (seat){0};
     pthread_setspecific(live.exit_key, NULL);
 }
@@ -370,6 +501,7 @@ bool tp_live_start(void (*on_shortage)(void), tp_line_finder find_line) {
         engine->forest.find_line = find_line;
         live.generation++;
         atomic_store(&live.engine, engine);
+        issue_ticket();
     }
     return engine != NULL;
 }
@@ -379,6 +511,7 @@ void tp_live_stop(void) {
     if (!engine) {
         return;
     }
+    issue_ticket();
     if (TP_LOAD(&live.stop_fences_all)) {
         syscall(SYS_membarrier, MEMBARRIER_CMD_PRIVATE_EXPEDITED, 0);
     }

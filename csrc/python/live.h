@@ -23,6 +23,7 @@ bool tp_live_start(void (*on_shortage)(void), tp_line_finder find_line);
 void tp_live_stop(void);
 
 void tp_live_set_bridge(const tp_bridge *bridge);
+void tp_live_set_locator(tp_locator locate); /* the engine must be running */
 void tp_live_set_matching(tp_matching matching);
 
 /* Gives the calling thread's part of the engine, or null. Either way tp_live_done must follow,

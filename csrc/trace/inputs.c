@@ -1,5 +1,7 @@
 #include "trace/inputs.h"
 
+#include "core/shapes.h"
+
 #include <stdlib.h>
 
 enum {
@@ -189,6 +191,7 @@ tp_inputs *tp_parse_inputs(tp_json_span dims, tp_json_span types, tp_json_span v
         kept_values[i] =
             (integers){kept_numbers + (read.count ? read.first - numbers : 0), read.count};
     }
-    *inputs = (tp_inputs){kept_args, draft.arg_count, read_ints, inputs};
+    *inputs = (tp_inputs){kept_args, draft.arg_count, read_ints, inputs, 0};
+    inputs->hash = tp_hash_shapes(inputs);
     return inputs;
 }

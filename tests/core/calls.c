@@ -1,5 +1,6 @@
 /* Trees, with a made-up clock. */
 #include "check.h"
+#include "core/shapes.h"
 
 #define SELF(name) sum_of(engine, &part.table, name, TP_COLUMN_CPU_NS)
 #define CALLS(name) sum_of(engine, &part.table, name, TP_COLUMN_CALLS)
@@ -89,7 +90,8 @@ static void flops_stay_exact_past_the_cap_on_shapes_and_past_64_bits(void) {
         int64_t left[] = {m, 999983};
         int64_t right[] = {999983, 1000003};
         tp_arg args[] = {{{left}, &half, 2, TP_ARG_TENSOR}, {{right}, &half, 2, TP_ARG_TENSOR}};
-        tp_inputs inputs = {args, 2, no_ints, NULL};
+        tp_inputs inputs = {args, 2, no_ints, NULL, 0};
+        inputs.hash = tp_hash_shapes(&inputs);
         tp_enter(thread, m, tp_intern(&engine->names, "aten::mm"),
                  &(tp_entry){.token = 1, .inputs = &inputs, .sequence = -1});
         tp_leave(thread, m, 1, false);

@@ -1,0 +1,177 @@
+/* The steps that every call takes, and a short way through them for the usual operator: the one
+ * that came next last time, inside nothing special. calls.c has the whole way. */
+#ifndef TP_CORE_USUAL_H
+#define TP_CORE_USUAL_H
+
+#include "core/engine.h"
+
+#include <string.h>
+
+/* Gives the time since the thread's last event to the call that was running. */
+TP_HOT void tp_charge(tp_thread *thread, const tp_frame *frame, int64_t now, int64_t lent_ns) {
+    int64_t elapsed = now - TP_LOAD(&thread->since) - lent_ns;
+    TP_STORE(&thread->since, now);
+    if (frame != thread->frames && TP_LIKELY(elapsed > 0)) {
+        tp_bump(&frame->node->counters[TP_COUNTER_SELF_NS], elapsed);
+    }
+}
+
+TP_HOT void tp_set_top(tp_thread *thread, tp_frame *frame) {
+    thread->top = frame;
+    TP_PUBLISH(&thread->running, frame == thread->frames ? NULL : frame->node);
+}
+
+TP_HOT tp_frame *tp_open_frame(tp_frame *outer, int64_t now, const tp_name *name, uintptr_t token) {
+    tp_frame *frame = outer + 1;
+    frame->token = token;
+    frame->start = now;
+    frame->name = name;
+    frame->flags = 0;
+    frame->context = outer->context;
+    frame->counted = (tp_work){0};
+    return frame;
+}
+
+TP_HOT void tp_begin_pass(tp_thread *thread, tp_frame *frame) {
+    frame->context.pass = ++thread->passes;
+    thread->pass_sequence = thread->sequence;
+}
+
+TP_HOT void tp_expect_work(const tp_thread *thread, tp_frame *frame, const tp_inputs *inputs) {
+    const tp_formula *formula = frame->name->formula;
+    if (formula && inputs && TP_LOAD(&thread->engine->with_work) &&
+        formula->compute(formula, inputs, &frame->work)) {
+        frame->flags |= TP_FRAME_HAS_WORK;
+    }
+}
+
+TP_HOT uint64_t tp_take_remainder(uint64_t whole, uint64_t *counted) {
+    uint64_t rest = whole > *counted ? whole - *counted : 0;
+    *counted += rest;
+    return rest;
+}
+
+/* An operator counts only what those inside it have not, so that nothing counts twice. */
+TP_HOT void tp_count_own_work(tp_frame *frame, bool aborted) {
+    _Atomic int64_t *counters = frame->node->counters;
+    bool counts_now = !(frame->flags & TP_FRAME_CAPTURED);
+    uint64_t bytes = aborted ? 0 : tp_take_remainder(frame->work.bytes, &frame->counted.bytes);
+    if (TP_LIKELY(counts_now)) {
+        tp_bump(&counters[TP_COUNTER_MOVED_LOW], tp_low_part(bytes));
+        tp_bump(&counters[TP_COUNTER_MOVED_HIGH], tp_high_part(bytes));
+    }
+    if (!frame->name->formula->counts_flops) {
+        return;
+    }
+    uint64_t flops = aborted ? 0 : tp_take_remainder(frame->work.flops, &frame->counted.flops);
+    if (counts_now && (flops || !(frame->flags & TP_FRAME_INNER_FLOPS))) {
+        tp_bump(&counters[TP_COUNTER_FLOPS_LOW], tp_low_part(flops));
+        tp_bump(&counters[TP_COUNTER_FLOPS_HIGH], tp_high_part(flops));
+        tp_bump(&counters[TP_COUNTER_FORMULA_CALLS], 1);
+    }
+    frame->flags |= TP_FRAME_INNER_FLOPS;
+}
+
+TP_HOT void tp_count_work(tp_frame *frame, bool aborted) {
+    if (!(frame->flags & (TP_FRAME_HAS_WORK | TP_FRAME_INNER_WORK))) {
+        return;
+    }
+    if (frame->flags & TP_FRAME_HAS_WORK) {
+        tp_count_own_work(frame, aborted);
+    }
+    frame[-1].counted.flops += frame->counted.flops;
+    frame[-1].counted.bytes += frame->counted.bytes;
+    frame[-1].flags |= TP_FRAME_INNER_WORK | (frame->flags & TP_FRAME_INNER_FLOPS);
+}
+
+TP_HOT void tp_note_call(tp_thread *thread, const tp_frame *frame, int64_t now, uint8_t flags) {
+    tp_timeline *timeline = &thread->engine->timeline;
+    if (!tp_timeline_enabled(timeline)) {
+        return;
+    }
+    const tp_label *label = &frame->node->label;
+    const tp_node *owner =
+        TP_UNLIKELY(frame->flags & TP_FRAME_EVALUATES) ? frame->node->module : NULL;
+    tp_timeline_add(timeline, &thread->lane,
+                    (tp_event){.start = frame->start,
+                               .end = now,
+                               .value = owner ? owner->label.name->id : label->shapes,
+                               .name = frame->name->id,
+                               .track = (uint32_t)thread->id,
+                               .link = label->site.stack ? label->site.line : 0,
+                               .kind = label->kind,
+                               .phase = label->phase,
+                               .flags = flags});
+}
+
+/* What an allocation made in the frame is for. */
+TP_HOT tp_purpose tp_purpose_of(const tp_thread *thread, const tp_frame *frame) {
+    tp_purpose purpose = {frame->node, TP_MEMORY_TEMPORARIES, frame->context.pass};
+    tp_phase phase = frame->node->label.phase;
+    bool builds_graph = purpose.pass && thread->sequence != thread->pass_sequence;
+    if (phase == TP_PHASE_RECOMPUTE ||
+        (builds_graph && (phase == TP_PHASE_FORWARD || phase == TP_PHASE_OTHER))) {
+        purpose.kind = TP_MEMORY_ACTIVATIONS;
+    } else if (phase == TP_PHASE_FORWARD) {
+        purpose.kind = TP_MEMORY_OUTPUTS;
+    } else if (phase == TP_PHASE_OPTIMIZER) {
+        purpose.kind = TP_MEMORY_OPTIMIZER_STATE;
+    } else if (frame->context.moods & TP_MOOD_ACCUMULATING) {
+        purpose.kind = TP_MEMORY_GRADIENTS;
+    }
+    return purpose;
+}
+
+/* Whether the innermost frame can be taken as it stands. */
+TP_HOT bool tp_is_settled(const tp_thread *thread) {
+    return !(thread->top->flags & (TP_FRAME_UNPLACED | TP_FRAME_WAITS | TP_FRAME_COMPILES)) &&
+           !TP_LOAD(&thread->first_letter_time);
+}
+
+/* The node of an operator that can take the short way, or null. Not with stacks. */
+TP_HOT tp_node *tp_usual_node(const tp_thread *thread, const char *text, int64_t sequence,
+                              const tp_inputs *inputs) {
+    tp_node *node = thread->tree.expected;
+    uint64_t hash = inputs && TP_LOAD(&thread->engine->with_shapes) ? inputs->hash : 0;
+    bool usual = node->parent == thread->top->node && node->label.shapes_hash == hash &&
+                 node->label.plainness > (sequence >= 0) && tp_is_settled(thread) &&
+                 thread->top != thread->frames + TP_MAX_DEPTH &&
+                 strcmp(node->label.name->text, text) == 0;
+    return TP_LIKELY(usual) ? node : NULL;
+}
+
+TP_HOT void tp_enter_usual(tp_thread *thread, int64_t now, tp_node *node, uintptr_t token,
+                           int64_t sequence, const tp_inputs *inputs) {
+    tp_frame *outer = thread->top;
+    tp_frame *frame = tp_open_frame(outer, now, node->label.name, token);
+    frame->node = node;
+    frame->flags = sequence < 0 ? TP_FRAME_UNNUMBERED : 0;
+    if (!frame->context.pass) {
+        tp_begin_pass(thread, frame);
+    }
+    tp_charge(thread, outer, now, 0);
+    tp_bump(&node->counters[TP_COUNTER_CALLS], 1);
+    tp_tree_visit(&thread->tree, node);
+    thread->top = frame;
+    TP_PUBLISH(&thread->running, node);
+    tp_expect_work(thread, frame, inputs);
+}
+
+TP_HOT bool tp_can_leave_usual(const tp_thread *thread, uintptr_t token) {
+    return thread->top->token == token && tp_is_settled(thread) &&
+           !(thread->top->flags & (TP_FRAME_OWNS_REGIONS | TP_FRAME_TRANSFERS)) &&
+           !thread->shortage_suspected && !TP_LOAD(&thread->engine->collectives.watching);
+}
+
+TP_HOT void tp_leave_usual(tp_thread *thread, int64_t now, bool aborted) {
+    tp_frame *frame = thread->top;
+    if (frame == thread->frames) {
+        __builtin_unreachable(); /* the root has no token */
+    }
+    tp_charge(thread, frame, now, 0);
+    tp_set_top(thread, frame - 1);
+    tp_count_work(frame, aborted);
+    tp_note_call(thread, frame, now, 0);
+}
+
+#endif
