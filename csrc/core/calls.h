@@ -13,7 +13,11 @@ const tp_name *tp_thread_look_up(tp_thread *thread, const char *text, tp_scope s
 static inline const tp_name *tp_thread_name(tp_thread *thread, const char *text, tp_scope scope) {
     const tp_name **cached = &thread->cached_names[tp_mix(0, (uintptr_t)text) % TP_CACHED_NAMES];
     if (TP_UNLIKELY(!*cached || strcmp((*cached)->text, text) != 0)) {
-        *cached = tp_thread_look_up(thread, text, scope);
+        /* Autograd builds each name anew, and those come in the same order every time. */
+        const tp_label *expected = &thread->tree.expected->label;
+        *cached = expected->kind == TP_KIND_OP && strcmp(expected->name->text, text) == 0
+                      ? expected->name
+                      : tp_thread_look_up(thread, text, scope);
     }
     return *cached;
 }

@@ -132,6 +132,13 @@ static bool may_end_warmup(int64_t steps) {
     return steps < (1 << TP_WARMUP_MARKS) && (steps & (steps - 1)) == 0;
 }
 
+/* A mark takes some tens of nanoseconds a node, which must not show in the steps' time. */
+static bool is_worth_moving(const tp_mark *mark, int64_t steps, int64_t now) {
+    enum { FREE_NODES = 256, RUN_NS_PER_NODE = 20000 };
+    return 8 * steps >= 9 * mark->steps &&
+           now - mark->time >= ((int64_t)mark->nodes - FREE_NODES) * RUN_NS_PER_NODE;
+}
+
 static void end_step(tp_recording *recording, int64_t now, tp_step_source source, uint64_t maker,
                      bool again) {
     tp_engine *engine = recording->engine;
@@ -166,9 +173,9 @@ static void end_step(tp_recording *recording, int64_t now, tp_step_source source
     }
     pop_marks(recording, recording->stale_marks ? 1 : TP_MAX_MARKS);
     recording->stale_marks = false;
-    int64_t marked = recording->marks[recording->mark_count - 1]->steps;
-    if (may_end_warmup(steps) || steps == marked || 8 * steps >= 9 * marked) {
-        if (steps == marked || !may_end_warmup(marked)) {
+    const tp_mark *last = recording->marks[recording->mark_count - 1];
+    if (may_end_warmup(steps) || steps == last->steps || is_worth_moving(last, steps, now)) {
+        if (steps == last->steps || !may_end_warmup(last->steps)) {
             pop_marks(recording, recording->mark_count - 1);
         }
         push_mark(recording, now);

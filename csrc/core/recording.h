@@ -6,7 +6,7 @@
 #include "core/ledger_marks.h"
 #include "core/slow_steps.h"
 
-/* There are marks at the start, after steps 1, 2, 4 ... 64, after a step in the last ninth, and
+/* There are marks at the start, after steps 1, 2, 4 ... 64, after a recent step, and
  * where it was last read to. The parts between them let a reader leave out the warm-up, and what
  * the program did after its steps. */
 enum { TP_WARMUP_MARKS = 7, TP_MAX_MARKS = TP_WARMUP_MARKS + 3 };

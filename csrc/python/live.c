@@ -112,6 +112,9 @@ static bool list_seat(seat *self) {
 
 /* The compiler would look the variable up again after every call, which costs one itself. */
 static inline seat *find_seat(void) {
+    if (TP_LIKELY(TP_LOAD(&own_shortcut()->thread) == thread_pointer())) {
+        return own_shortcut()->seat;
+    }
     seat *self = &own_seat;
     __asm__("" : "+r"(self));
     return self;
@@ -239,13 +242,18 @@ static void enter_op(const char *text, uintptr_t token, int64_t sequence, const 
     rise(self);
 }
 
-static inline bool leave_here(seat *self, tp_thread *thread, uintptr_t token, bool aborted) {
+static bool leave_here(seat *self, tp_thread *thread, uintptr_t token, bool aborted) {
     bool found = false;
     if (TP_LIKELY(thread)) {
         if (!(thread->top->flags & TP_FRAME_UNNUMBERED)) {
             follow_autograd(thread);
         }
-        found = tp_leave(thread, tp_now(), token, aborted);
+        found = tp_can_leave_usual(thread, token);
+        if (TP_LIKELY(found)) {
+            tp_leave_usual(thread, tp_now(), aborted);
+        } else {
+            found = tp_leave(thread, tp_now(), token, aborted);
+        }
     }
     follow_position(self, thread);
     return found;

@@ -179,11 +179,11 @@ def _tail_ns(snapshot: Snapshot) -> int:
 
 
 def _without_tail(snapshot: Snapshot) -> Snapshot:
-    """Such as saving the model, or a final evaluation. The last part's few steps go with it."""
+    """Such as saving the model, or a final evaluation. The last part's steps go with it."""
     *parts, last = snapshot.parts
     after_ns, count = _tail_ns(snapshot), len(snapshot.steps) - last.steps
     long = after_ns > max(LONG_TAIL * snapshot.total.wall_ns, SHORTEST_TAIL_NS)
-    if not long or count < 1 or 4 * last.steps > snapshot.total.steps:
+    if not long or count < 1 or 2 * last.steps > snapshot.warmup_steps + snapshot.total.steps:
         return snapshot
     if snapshot.processes > 1:  # then the last part has the ranks' peaks, whenever they came
         peaks = last.table.copy()
