@@ -151,14 +151,14 @@ static void copy_chunk(const tp_chunk *chunk, const tp_event *end, int64_t since
 }
 
 bool tp_timeline_read(tp_timeline *timeline, int64_t since, bool unspilled_only,
-                      tp_timeline_copy *copy) {
+                      void *(*allocate)(size_t bytes), tp_timeline_copy *copy) {
     pthread_mutex_lock(&timeline->lock);
     size_t chunks = timeline->full_chunks + 1;
     for (tp_lane *lane = timeline->lanes; lane; lane = lane->next) {
         chunks++;
     }
     *copy = (tp_timeline_copy){
-        .events = malloc(chunks * TP_EVENTS_PER_CHUNK * sizeof(tp_event)),
+        .events = allocate(chunks * TP_EVENTS_PER_CHUNK * sizeof(tp_event)),
         .spilled_events = timeline->spilled_events,
         .forgotten_until = timeline->forgotten_until,
     };

@@ -92,16 +92,16 @@ TP_HOT void tp_timeline_add(tp_timeline *timeline, tp_lane *lane, tp_event event
 }
 
 typedef struct {
-    tp_event *events; /* the caller frees them */
+    tp_event *events;
     size_t count;
     int64_t spilled_events; /* how many the file has */
     int64_t forgotten_until;
 } tp_timeline_copy;
 
 /* Copies the events in memory that ended at `since` or later: all of them, or only those that
- * the spill file lacks. */
+ * the spill file lacks. `allocate` gives the room, under the lock. */
 bool tp_timeline_read(tp_timeline *timeline, int64_t since, bool unspilled_only,
-                      tp_timeline_copy *copy);
+                      void *(*allocate)(size_t bytes), tp_timeline_copy *copy);
 
 /* Starts a thread of ours, which no signal is delivered to. */
 bool tp_start_thread(pthread_t *thread, void *(*run)(void *), void *argument);

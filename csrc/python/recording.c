@@ -306,16 +306,21 @@ PyObject *tp_read_shortage(tp_engine *engine) {
                          describe_place(&engine->names, shortage.node), tp_table_to_bytes(&table));
 }
 
+/* The events are read straight into a bytes object: a second copy would be 5 MiB. */
+static void *allocate_bytes(size_t size) {
+    PyObject *bytes = PyBytes_FromStringAndSize(NULL, (Py_ssize_t)size);
+    return bytes ? PyBytes_AS_STRING(bytes) : NULL;
+}
+
 PyObject *tp_read_timeline(tp_engine *engine, int64_t since, bool unspilled_only) {
     tp_timeline_copy copy;
-    if (!tp_timeline_read(&engine->timeline, since, unspilled_only, &copy)) {
-        return PyErr_NoMemory();
+    if (!tp_timeline_read(&engine->timeline, since, unspilled_only, allocate_bytes, &copy)) {
+        return NULL;
     }
-    PyObject *result =
-        Py_BuildValue("y#LL", copy.events, (Py_ssize_t)(copy.count * sizeof(tp_event)),
-                      (long long)copy.spilled_events, (long long)copy.forgotten_until);
-    free(copy.events);
-    return result;
+    PyObject *bytes = (PyObject *)((char *)copy.events - offsetof(PyBytesObject, ob_sval));
+    _PyBytes_Resize(&bytes, (Py_ssize_t)(copy.count * sizeof(tp_event)));
+    return Py_BuildValue("NLL", bytes, (long long)copy.spilled_events,
+                         (long long)copy.forgotten_until);
 }
 
 static PyObject *read_shortage(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(unused)) {

@@ -64,7 +64,7 @@ static void read_meanwhile(void) {
     }
     tp_recording_close(recording);
     tp_timeline_copy copy;
-    CHECK(tp_timeline_read(&engine->timeline, clock_now, true, &copy));
+    CHECK(tp_timeline_read(&engine->timeline, clock_now, true, malloc, &copy));
     free(copy.events);
 }
 
@@ -90,7 +90,7 @@ int main(void) {
     }
     tp_part part = read_all(recording, clock_now);
     tp_timeline_copy copy;
-    CHECK(tp_timeline_read(&engine->timeline, 0, true, &copy));
+    CHECK(tp_timeline_read(&engine->timeline, 0, true, malloc, &copy));
     CHECK_EQUAL(copy.spilled_events + (int64_t)copy.count, 5 * WRITERS * ROUNDS);
     free(copy.events);
     CHECK_EQUAL(sum_of(engine, &part.table, "region", TP_COLUMN_CALLS), WRITERS * ROUNDS);

@@ -1,5 +1,7 @@
 """An estimate of what recording cost the program: its events, each at a benchmarked price."""
 
+import math
+
 import numpy as np
 
 from torchprof.analysis.summary import sampling_overhead_pct
@@ -7,33 +9,34 @@ from torchprof.data.snapshot import Snapshot
 from torchprof.data.table import GPU_KINDS, Kind
 
 # Nanoseconds of the host, on a machine whose yardstick takes YARDSTICK_NS.
-YARDSTICK_NS = 60_000
-OPERATOR_NS = 250
+YARDSTICK_NS = 65_000
+CALL_NS = 170
 INPUTS_NS = 130
-STACK_NS = 250
-MODULE_NS = 150
-LAUNCH_NS = 1300
-# Of the GPU, for writing a record's times.
-RECORD_NS = 1000
+STACK_NS = 110
+LAUNCH_NS = 1700
+# A call costs up to this many times as much where a step's calls do not fit in the cache.
+UNCACHED, UNCACHED_NODES = 2.6, 1000
+RECORD_NS = 1000  # of the GPU, for writing a record's times
+
+
+def _calls(snapshot: Snapshot, *kinds: Kind) -> float:
+    table = snapshot.total.table
+    return int(table["calls"][np.isin(table["kind"], kinds)].sum()) / snapshot.processes
 
 
 def host_cost_us(snapshot: Snapshot) -> float | None:
     """Per process. None for another profiler's trace."""
-    run, table = snapshot.run, snapshot.total.table
+    run, detail = snapshot.run, snapshot.run.detail
     if not run.yardstick_ns:
         return None
-
-    def calls(*kinds: Kind) -> int:
-        return int(table["calls"][np.isin(table["kind"], kinds)].sum())
-
-    detail = run.detail
-    operator_ns = OPERATOR_NS + INPUTS_NS * (detail.shapes or detail.flops or detail.memory)
-    cost_ns = (
-        calls(Kind.OP, Kind.MARKER) * (operator_ns + STACK_NS * detail.stacks)
-        + calls(Kind.MODULE, Kind.REGION) * (MODULE_NS + STACK_NS * detail.stacks)
-        + calls(*GPU_KINDS) * LAUNCH_NS
-    )
-    return cost_ns * run.yardstick_ns / YARDSTICK_NS / (1e3 * snapshot.processes)
+    call_ns = CALL_NS + INPUTS_NS * (detail.shapes or detail.flops or detail.memory)
+    call_ns += STACK_NS * detail.stacks
+    nodes = np.count_nonzero(snapshot.total.table["cpu_ns"]) / snapshot.processes
+    crowding = 1 + (UNCACHED - 1) * min(nodes / UNCACHED_NODES, 1)
+    cost_ns = crowding * call_ns * _calls(snapshot, Kind.OP, Kind.MARKER, Kind.MODULE, Kind.REGION)
+    cost_ns += LAUNCH_NS * _calls(snapshot, *GPU_KINDS)
+    # The yardstick is timed once, and a busy machine moves it more than it moves these.
+    return cost_ns * math.sqrt(max(run.yardstick_ns, 1) / YARDSTICK_NS) / 1e3
 
 
 def overhead_pct(snapshot: Snapshot) -> float | None:
@@ -43,10 +46,10 @@ def overhead_pct(snapshot: Snapshot) -> float | None:
     cost_us, total = host_cost_us(snapshot), snapshot.total
     if cost_us is None or not total.wall_ns:
         return None
-    wall_us, table = total.wall_ns / 1e3, total.table
-    if records := int(table["calls"][np.isin(table["kind"], GPU_KINDS)].sum()):
+    wall_us = total.wall_ns / 1e3
+    if records := _calls(snapshot, *GPU_KINDS):
         # The host's time costs nothing while it is ahead, which it seldom is of a half idle GPU.
-        busy_us = int(table["busy_ns"].sum()) / (1e3 * snapshot.processes)
-        on_gpu_us = records * RECORD_NS / (1e3 * snapshot.processes)
-        cost_us = max(cost_us * min(1, 2 * (1 - busy_us / wall_us)), min(on_gpu_us, wall_us / 2))
-    return 100 * cost_us / max(wall_us - cost_us, wall_us / 4)
+        busy_us = int(total.table["busy_ns"].sum()) / (1e3 * snapshot.processes)
+        cost_us = max(cost_us * min(1, 2 * (1 - busy_us / wall_us)), records * RECORD_NS / 1e3)
+    share = min(cost_us / wall_us, 0.5)
+    return 100 * share / (1 - share)

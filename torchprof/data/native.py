@@ -42,6 +42,8 @@ class NativeReader:
     def parts(self) -> tuple[tuple[Part, ...], list[int]]:
         """The parts, and the times before, between and after them."""
         raw_parts, detail = self._raw_parts, self.run.detail
+        bounds = [raw_parts[0][0], *(part[1] for part in raw_parts)]
+        one_by_one = (raw_parts.pop(0) for _ in bounds[1:])  # so that each is freed once read
         parts = tuple(
             Part(
                 steps,
@@ -54,9 +56,9 @@ class NativeReader:
                 },
                 {device: (first, last) for device, first, last in spans if detail.gpu},
             )
-            for start, end, steps, rows, spans, memory in raw_parts
+            for start, end, steps, rows, spans, memory in one_by_one
         )
-        return parts, [raw_parts[0][0], *(part[1] for part in raw_parts)]
+        return parts, bounds
 
     def steps(self, first_index: int = 0) -> NDArray[np.void]:
         first, rows = self.recording.steps()

@@ -141,12 +141,13 @@ class Recording:
             detail = msgspec.structs.replace(detail, gpu=True)
         run = describe_run(self._name, detail, gpus, self._warmed_up)
         reader = NativeReader(self._native, run, self._owner)
+        # In this order, each reuses the memory that the one before it needed on the way.
+        steps = reader.steps(self._first_step)
+        slow = slow_steps.read(self._native, steps, self._first_step, detail)
         parts, bounds = reader.parts()
         start, end = bounds[0], bounds[-1]
         shortage = reader.shortage(_core.read_shortage(), start)
         timeline = self._timeline(run, start, end)
-        steps = reader.steps(self._first_step)
-        slow = slow_steps.read(self._native, steps, self._first_step, detail)
         return Snapshot(
             run=run,
             strings=self._native.names(),  # last, since other threads go on adding to them
