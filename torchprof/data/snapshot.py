@@ -161,7 +161,7 @@ def join(parts: Sequence[Part]) -> Part:
         return parts[0]
     memory: dict[int, MemoryUse] = {}
     spans: dict[int, tuple[int, int]] = {}
-    pieces = [part.table.copy() for part in parts]
+    winners: dict[int, Part] = {}
     for device in {device for part in parts for device in part.memory}:
         uses = [part.memory[device] for part in parts if device in part.memory]
         highest = max(uses, key=lambda use: use.peak_bytes)
@@ -170,20 +170,20 @@ def join(parts: Sequence[Part]) -> Part:
             start_bytes=uses[0].start_bytes,
             reserved_bytes=max(use.reserved_bytes for use in uses),
         )
-        winner = next(part for part in parts if part.memory.get(device) is highest)
-        for part, table in zip(parts, pieces, strict=True):
-            if part is not winner:
-                table["bytes_at_peak"][
-                    (table["kind"] == Kind.MEMORY) & (table["tag"] == device)
-                ] = 0
-    for part in parts:
+        winners[device] = next(part for part in parts if part.memory.get(device) is highest)
+    total = parts[0].table[:0]
+    for part in parts:  # one at a time, since all of them twice over would be most of our memory
+        table = part.table.copy()
+        outdone = [device for device, winner in winners.items() if winner is not part]
+        table["bytes_at_peak"][(table["kind"] == Kind.MEMORY) & np.isin(table["tag"], outdone)] = 0
+        total = tables.merge([total, table])
         for device, (start, end) in part.spans.items():
             known = spans.get(device, (start, end))
             spans[device] = min(known[0], start), max(known[1], end)
     return Part(
         steps=sum(part.steps for part in parts),
         wall_ns=sum(part.wall_ns for part in parts),
-        table=tables.merge(pieces),
+        table=total,
         memory=memory,
         spans=spans,
         other_spans_ns=sum(part.other_spans_ns for part in parts),
