@@ -10,7 +10,7 @@ endif
 C_FILES = $(wildcard csrc/*/*.[ch] csrc/*/*.cpp tests/*/*.[ch] benchmarks/*.cpp)
 OFFLINE_INSTALL = $(PYTHON) -m pip install -q --no-index --no-build-isolation --no-deps -e .
 
-.PHONY: demo test test-browser test-long lint gpu-check wheel-check use-given-python
+.PHONY: demo test test-browser test-long lint gpu-check wheel-check install-check versions use-given-python
 
 demo: $(READY)
 	$(PYTHON) examples/transformer.py
@@ -34,6 +34,13 @@ lint: $(READY)
 
 wheel-check: $(READY)
 	.ci/wheel-check $(PYTHON)
+
+# These two make environments of their own.
+install-check:
+	.ci/install-check
+
+versions:
+	.ci/versions -- $(ARGS)
 
 .venv/dependencies: pyproject.toml
 	python3 -m venv .venv
