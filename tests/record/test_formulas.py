@@ -141,6 +141,77 @@ def test_matrix_products(seed):
     assert [flops(case) for _, case in cases] == [2 * count for count, _ in cases]
 
 
+def test_an_int4_weight_counts_its_features_and_moves_its_packed_bytes():
+    m, k, n, group = 3, 64, 48, 32
+    packed = torch._convert_weight_to_int4pack_for_cpu(torch.ones(n, k, dtype=torch.int32), 2)
+    inputs, scales = torch.ones(m, k), torch.ones(k // group, n, 2)
+    (row,) = recorded(
+        lambda: torch._weight_int4pack_mm_for_cpu(inputs, packed, group, scales)
+    ).rows()
+    assert (row.flops, row.bytes_moved) == (2 * m * k * n, 4 * m * k + n * k // 2 + 4 * m * n)
+
+
+def as_on_a_gpu(name, arguments):
+    """The call of an operator that only a GPU has: torch checks it against its real schema."""
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        library.impl(name, lambda *_: torch.empty(0), "CPU")
+        return recorded(lambda: getattr(torch.ops.aten, name)(*arguments)).rows()[0]
+
+
+def test_an_int4_weight_in_the_tiles_of_a_gpu():
+    m, k, n, group, tiles = 3, 128, 48, 32, 2
+    packed = torch.ones(n // 8, k // (16 * tiles), 32, tiles // 2, dtype=torch.int32)
+    inputs, scales = torch.ones(m, k).bfloat16(), torch.ones(k // group, n, 2).bfloat16()
+    row = as_on_a_gpu("_weight_int4pack_mm", (inputs, packed, group, scales))
+    assert (row.flops, row.bytes_moved) == (2 * m * k * n, 2 * m * k + n * k // 2 + 2 * m * n)
+
+
+@pytest.mark.parametrize("name", ["cudnn_relu", "cudnn_add_relu", "mkldnn", "mkldnn_pointwise"])
+def test_fused_convolutions(name):
+    image, weight, bias = torch.ones(2, 8, 20, 23), torch.ones(6, 4, 3, 2), torch.ones(6)
+    stride, padding, dilation, groups = [2, 3], [1, 4], [3, 2], 2
+    output = functional.conv2d(image, weight, bias, stride, padding, dilation, groups)
+    if name.startswith("cudnn"):
+        summand = (output, 1.0) if "add" in name else ()
+        arguments = image, weight, *summand, bias, stride, padding, dilation, groups
+        row = as_on_a_gpu(name.replace("cudnn", "cudnn_convolution"), arguments)
+    else:
+        arguments = image, weight, bias, padding, stride, dilation, groups
+        if name == "mkldnn":
+            profile = recorded(lambda: torch.mkldnn_convolution(*arguments))
+        else:
+            fused = torch.ops.mkldnn._convolution_pointwise
+            profile = recorded(lambda: fused(*arguments, "relu", [], None))
+        (row,) = profile.rows()
+    assert row.flops == 2 * output.numel() * 4 * 3 * 2
+    assert row.bytes_moved >= image.nbytes + weight.nbytes + output.nbytes
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_a_fused_convolution_that_adds_a_second_input(packed):
+    image, weight, other = (
+        torch.ones(shape).contiguous(memory_format=torch.channels_last)
+        for shape in ((2, 8, 10, 10), (6, 8, 3, 3), (2, 6, 4, 4))
+    )
+    fused, geometry = torch.ops.mkldnn, ([0, 0], [2, 2], [1, 1], 1)
+    if packed:  # as inductor does when it freezes a model
+        weight = fused._reorder_convolution_weight(weight, *geometry, image.shape)
+    rest = weight, None, *geometry, "add", 1.0, None, [], None
+    once = 2 * other.numel() * 8 * 3 * 3
+    assert flops(lambda: fused._convolution_pointwise.binary(image, other, *rest)) == once
+    assert flops(lambda: fused._convolution_pointwise_.binary(other, image, *rest)) == once
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_a_fused_linear_layer_with_and_without_a_second_input(packed):
+    inputs, weight, other = torch.ones(3, 8), torch.ones(5, 8), torch.ones(3, 5)
+    if packed:
+        weight = torch.ops.mkldnn._reorder_linear_weight(weight, 3)
+    fused = torch.ops.mkldnn._linear_pointwise
+    assert flops(lambda: fused(inputs, weight, torch.ones(5), "relu", [], None)) == 2 * 3 * 8 * 5
+    assert flops(lambda: fused.binary(inputs, other, weight, None, "add")) == 2 * 3 * 8 * 5
+
+
 def test_float8_and_grouped_products():
     left, right, one = torch.ones(32, 64), torch.ones(48, 64).t(), torch.ones(())
     narrow = left.to(torch.float8_e4m3fn), right.to(torch.float8_e4m3fn)
