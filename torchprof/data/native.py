@@ -30,6 +30,10 @@ class NativeReader:
     def _raw_parts(self) -> list[tuple[int, int, int, bytes, Any, Any]]:
         return self.recording.parts()
 
+    @cached_property
+    def _bounds(self) -> list[int]:
+        return [self._raw_parts[0][0], *(part[1] for part in self._raw_parts)]
+
     def _table(self, rows: bytes) -> Table:
         table = tables.from_bytes(rows)
         if self.owner is not None:
@@ -41,8 +45,7 @@ class NativeReader:
 
     def parts(self) -> tuple[tuple[Part, ...], list[int]]:
         """The parts, and the times before, between and after them."""
-        raw_parts, detail = self._raw_parts, self.run.detail
-        bounds = [raw_parts[0][0], *(part[1] for part in raw_parts)]
+        raw_parts, bounds, detail = self._raw_parts, self._bounds, self.run.detail
         one_by_one = (raw_parts.pop(0) for _ in bounds[1:])  # so that each is freed once read
         parts = tuple(
             Part(
@@ -79,8 +82,7 @@ class NativeReader:
         log = log or _core.read_collectives()
         if not log[0] or self.owner is not None:
             return Communication()
-        start, end = self._raw_parts[0][0], self._raw_parts[-1][1]
-        return from_engine(log, self.recording.names(), start, end)
+        return from_engine(log, self.recording.names(), self._bounds[0], self._bounds[-1])
 
     def shortage(
         self, raw: tuple[int, int, int, int, int, tuple[str, str, int], bytes], start: int
