@@ -25,7 +25,9 @@ char tp_json_peek(tp_json *json) {
 
 bool tp_json_open(tp_json *json, char opener) {
     bool found = tp_json_peek(json) == opener;
-    json->at += found;
+    if (found) {
+        json->at++;
+    }
     return found;
 }
 

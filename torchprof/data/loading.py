@@ -19,6 +19,7 @@ from torchprof.data import ranks, timeline, tprof, trace
 from torchprof.data import snapshot as snapshots
 from torchprof.data.files import PathLike, ProfileFileError, printable_name
 from torchprof.data.snapshot import Run, Snapshot
+from torchprof.data.validation import checked
 
 NAMED_FILES = 5
 
@@ -165,4 +166,7 @@ def read(path: PathLike) -> Snapshot:
     job = Job(path)
     snapshot = ranks.merge(job.ranks())
     run = msgspec.structs.replace(snapshot.run, name=job.name)
-    return replace(snapshot, run=run, notes=(*snapshot.notes, *job.notes))
+    try:  # what is in range in each file may not be in their sum
+        return checked(replace(snapshot, run=run, notes=(*snapshot.notes, *job.notes)))
+    except ValueError as error:
+        raise ProfileFileError(f"cannot read {path}: {error}") from None

@@ -28,6 +28,7 @@ from torchprof.data.snapshot import (
 )
 from torchprof.data.table import Table
 from torchprof.data.timeline import BLOCK_EVENTS, EVENT, Events, Piece
+from torchprof.data.validation import check_events, check_strings, checked
 
 VERSION = 1
 DOCUMENT = "profile.json"
@@ -175,22 +176,17 @@ def _from_columns(columns: Columns, fields: np.dtype[np.void]) -> NDArray[np.voi
     return rows
 
 
-def _check_strings(ids: NDArray[np.int64], strings: int) -> None:
-    if len(ids) and not 0 <= ids.min() <= ids.max() < strings:
-        raise ValueError("it refers to a string that it does not hold")
-
-
 def _read_table(columns: Columns, strings: int) -> Table:
     table = _from_columns(columns, tables.ROW)
     for name in tables.STRING_COLUMNS:
-        _check_strings(table[name], strings)
+        check_strings(table[name], strings)
     return tables.merge([table])
 
 
 def _read_slow_step(saved: _SlowStep, strings: int) -> SlowStep:
     shares = _from_columns(saved.shares, SHARE)
     for name in ("module", "op"):
-        _check_strings(shares[name], strings)
+        check_strings(shares[name], strings)
     if not np.isin(shares["phase"], range(len(tables.PHASES))).all():
         raise ValueError("a slow step is in an unknown phase")
     return SlowStep(saved.index, saved.wall_ns, saved.gc_ns, saved.compile_ns, saved.steps, shares)
@@ -207,7 +203,7 @@ def _read_member(archive: zipfile.ZipFile, name: str, limit: int) -> bytes:
 
 
 def _read_blocks(
-    archive: zipfile.ZipFile, index: int, saved: _Piece, strings: int
+    archive: zipfile.ZipFile, index: int, saved: _Piece, strings: list[str]
 ) -> Iterator[Events]:
     for number, count in enumerate(saved.blocks):
         columns = _read_member(archive, _block_name(index, number), count * EVENT.itemsize)
@@ -215,9 +211,7 @@ def _read_blocks(
         for name in EVENT.names or ():
             block[name] = np.frombuffer(columns, EVENT[name], count, offset)
             offset += count * EVENT[name].itemsize
-        calls = block[timeline.is_call(block)]
-        for ids in (block["name"], calls["value"], calls["link"]):
-            _check_strings(ids, strings)
+        check_events(block, strings)
         yield block
 
 
@@ -229,7 +223,7 @@ def _read_timeline(archive: zipfile.ZipFile, document: _Document) -> Iterator[Pi
     spilled = 0
     for index, saved in enumerate(document.timeline):
         window = saved.start, saved.end, saved.complete_from
-        blocks = _read_blocks(archive, index, saved, len(document.strings))
+        blocks = _read_blocks(archive, index, saved, document.strings)
         if spill is None:
             yield Piece(*window, np.concatenate([np.empty(0, EVENT), *blocks]))
             continue
@@ -310,7 +304,7 @@ def _reading(path: PathLike, read: Callable[[zipfile.ZipFile], Read]) -> Read:
 
 
 def read(path: PathLike, with_timeline: bool = True) -> Snapshot:
-    return _reading(path, lambda archive: _read_snapshot(archive, with_timeline))
+    return _reading(path, lambda archive: checked(_read_snapshot(archive, with_timeline)))
 
 
 def read_run(path: PathLike) -> Run:

@@ -19,6 +19,7 @@ from torchprof.data.files import printable_name
 from torchprof.data.native import NativeReader
 from torchprof.data.snapshot import Detail, Gpu, Run, Snapshot
 from torchprof.data.timeline import EVENT, Piece, Spill
+from torchprof.data.validation import checked
 
 MAX_TEXT_BYTES = 32 << 30
 MAX_EVENT_BYTES = 4 << 30
@@ -70,17 +71,19 @@ def _chunks(file: io.BufferedReader, advance: Callable[[int], None]) -> Iterator
     """The text as UTF-8, and then nothing."""
     packed = file.peek(2).startswith(b"\x1f\x8b")
     stream: Any = gzip.GzipFile(fileobj=file) if packed else file
-    text = io.TextIOWrapper(stream, json.detect_encoding(stream.peek(4)[:4]), "replace", newline="")
-    total = 0
-    while chunk := text.read(CHUNK_CHARACTERS).encode():
-        total += len(chunk)
-        position = file.tell() if file.seekable() else total
-        if total > MAX_TEXT_BYTES:
-            raise ValueError(f"its text is over the limit of {MAX_TEXT_BYTES:,} bytes")
-        if total > max(ANY_PACKING_BYTES, MAX_PACKING * position):
-            raise ValueError(f"it unpacks to over {MAX_PACKING} times its size, which is the limit")
-        advance(position)
-        yield chunk
+    encoding, total = json.detect_encoding(stream.peek(4)[:4]), 0
+    with io.TextIOWrapper(stream, encoding, "replace", newline="") as text:
+        while chunk := text.read(CHUNK_CHARACTERS).encode():
+            total += len(chunk)
+            position = file.tell() if file.seekable() else total
+            if total > MAX_TEXT_BYTES:
+                raise ValueError(f"its text is over the limit of {MAX_TEXT_BYTES:,} bytes")
+            if total > max(ANY_PACKING_BYTES, MAX_PACKING * position):
+                raise ValueError(
+                    f"it unpacks to over {MAX_PACKING} times its size, which is the limit"
+                )
+            advance(position)
+            yield chunk
     yield b""
 
 
@@ -201,4 +204,6 @@ def read(file: io.BufferedReader, path: Path) -> Snapshot:
             timeline=(Piece(start, end, start, events, spill if spilled else None, spilled),),
             communication=reader.communication(log),
         )
-    return own_head.restore(snapshot, head.torchprof, bounds, shift) if head.torchprof else snapshot
+    if head.torchprof:
+        snapshot = own_head.restore(snapshot, head.torchprof, bounds, shift)
+    return checked(snapshot)

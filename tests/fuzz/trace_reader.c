@@ -1,0 +1,78 @@
+/* libFuzzer's target: reads any bytes as a trace, replays it, and walks what that gives. */
+#include "core/callers.h"
+#include "core/groups.h"
+#include "core/idle.h"
+#include "trace/reader.h"
+#include "trace/replay.h"
+
+#include <stdlib.h>
+
+typedef struct {
+    const char *text;
+    size_t left, chunk;
+} input;
+
+static bool fill(void *source, tp_text *text) {
+    input *rest = source;
+    size_t length = rest->left < rest->chunk ? rest->left : rest->chunk;
+    bool ok = tp_text_append(text, rest->text, length);
+    rest->text += length;
+    rest->left -= length;
+    return ok;
+}
+
+static void walk_parts(tp_recording *recording) {
+    for (size_t index = 0; index + 1 < recording->mark_count; index++) {
+        tp_part part;
+        tp_groups groups = {0};
+        if (!tp_recording_part(recording, index, &part) ||
+            tp_table_fault(part.table.rows, part.table.count)) {
+            abort();
+        }
+        tp_group_rows(part.table.rows, part.table.count, ~0U, -1, &groups);
+        free(groups.groups);
+        tp_table_free(&part.table);
+    }
+}
+
+static void walk_timeline(tp_engine *engine) {
+    tp_timeline_copy copy;
+    if (!tp_timeline_read(&engine->timeline, INT64_MIN, true, &copy)) {
+        abort();
+    }
+    int64_t *callers = calloc(copy.count + 1, sizeof *callers);
+    uint8_t *stalls = calloc(copy.count + 1, 1);
+    for (size_t i = 0; i < copy.count; i++) {
+        const tp_event *event = &copy.events[i];
+        if (event->start < 0 || event->end < event->start) {
+            abort();
+        }
+        stalls[i] = (uint8_t)tp_stall_named(engine->names.by_id[event->name]->text);
+    }
+    tp_gaps gaps = {0};
+    tp_find_callers(copy.events, copy.count, callers);
+    tp_find_gaps(copy.events, stalls, copy.count, 1, (tp_interval){0, INT64_MAX / 2}, &gaps);
+    free(gaps.gaps);
+    free(stalls);
+    free(callers);
+    free(copy.events);
+}
+
+int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t size) { // NOLINT
+    input rest = {(const char *)bytes, size, size % 2 ? size : 1 + (size % 509)};
+    tp_trace trace = {.engine = tp_engine_new()};
+    tp_trace_reader reader = {.fill = fill, .source = &rest, .max_bytes = 1 << 24};
+    tp_replayed replayed = {0};
+    if (tp_read_trace(&reader, &trace) == TP_READ_OK && tp_replay(&trace, &replayed)) {
+        walk_parts(replayed.recording);
+        walk_timeline(trace.engine);
+    }
+    if (replayed.recording) {
+        tp_recording_close(replayed.recording);
+    }
+    tp_engine_free(trace.engine);
+    tp_trace_destroy(&trace);
+    free(replayed.step_indices);
+    free(reader.head.text);
+    return 0;
+}
