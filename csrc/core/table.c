@@ -17,9 +17,11 @@ void tp_table_free(tp_table *table) {
     *table = (tp_table){0};
 }
 
+const char TP_NO_MEMORY_TO_CHECK[] = "there is no memory to check it";
+
 const char *tp_table_fault(const tp_row *rows, size_t count) {
     uint16_t *depths = malloc((count + 1) * sizeof *depths);
-    const char *fault = depths ? NULL : "there is no memory to check it";
+    const char *fault = depths ? NULL : TP_NO_MEMORY_TO_CHECK;
     for (size_t i = 0; i < count && !fault; i++) {
         const int64_t *cells = rows[i].cells;
         int64_t parent = cells[TP_COLUMN_PARENT];

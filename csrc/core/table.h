@@ -69,6 +69,7 @@ void tp_table_free(tp_table *table);
 
 /* Null if the rows are a tree that the functions here can walk; else what is wrong with them. */
 const char *tp_table_fault(const tp_row *rows, size_t count);
+extern const char TP_NO_MEMORY_TO_CHECK[];
 
 /* Adds up the rows that have the same path, which is how tables are summed, once stacked, and
  * how detail is folded away, once blanked. A phase row within its own phase joins its parent. */

@@ -81,6 +81,7 @@ static PyObject *name_module(PyObject *Py_UNUSED(self), PyObject *args) {
     }
     known_module *former = tp_map_get(&hook.known, key_of(module)).pointer;
     bool stored = tp_map_put(&hook.known, key_of(module), (tp_value){.pointer = known});
+    tp_tally_add(&engine->tallies, TP_TALLY_FAILED_ALLOCATIONS, !stored);
     discard(stored ? former : known);
     Py_RETURN_NONE;
 }

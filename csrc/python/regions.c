@@ -93,6 +93,18 @@ static bool prepare(region_object *self) {
     return self->result.call != NULL;
 }
 
+/* After a failure. The call is then lost, and counted; an interrupt goes through. */
+static bool go_on_without_memory(void) {
+    if (!PyErr_ExceptionMatches(PyExc_MemoryError)) {
+        return false;
+    }
+    PyErr_Clear();
+    if (tp_live_engine()) {
+        tp_tally_add(&tp_live_engine()->tallies, TP_TALLY_FAILED_ALLOCATIONS, 1);
+    }
+    return true;
+}
+
 static PyObject *region_enter(PyObject *object, PyObject *Py_UNUSED(unused)) {
     region_object *self = (region_object *)object;
     tp_region_log *log = self->log;
@@ -107,7 +119,7 @@ static PyObject *region_enter(PyObject *object, PyObject *Py_UNUSED(unused)) {
         tp_region_result_clear(&self->result);
         log->open_regions--;
         self->open = false;
-        return NULL;
+        return go_on_without_memory() ? Py_NewRef(log) : NULL;
     }
     self->result.before = tp_region_log_read_memory(log);
     tp_engine *engine = tp_live_engine();
@@ -164,7 +176,8 @@ static PyObject *region_exit(PyObject *object, PyObject *const *Py_UNUSED(args),
     self->result = (tp_region_result){0};
     result.after = tp_region_log_read_memory(self->log);
     result.peak = tp_max(result.before.stats.allocated + rise, result.after.stats.allocated);
-    return tp_region_log_add(self->log, &result) ? Py_NewRef(Py_None) : NULL;
+    bool ok = tp_region_log_add(self->log, &result) || go_on_without_memory();
+    return ok ? Py_NewRef(Py_None) : NULL;
 }
 
 static PyObject *region_suspend(PyObject *object, PyObject *Py_UNUSED(unused)) {

@@ -31,7 +31,8 @@ static bool count_rows(Py_buffer *buffer, size_t *count) {
     const char *fault = tp_table_fault(buffer->buf, *count);
     if (fault) {
         PyBuffer_Release(buffer);
-        PyErr_SetString(PyExc_ValueError, fault);
+        PyErr_SetString(fault == TP_NO_MEMORY_TO_CHECK ? PyExc_MemoryError : PyExc_ValueError,
+                        fault);
     }
     return !fault;
 }

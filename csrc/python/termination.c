@@ -58,10 +58,28 @@ static PyObject *wait_for_sigterm(PyObject *Py_UNUSED(module), PyObject *Py_UNUS
     Py_RETURN_NONE;
 }
 
+/* Calls Python's signal(), but keeps what the system does: a library may have its own handler. */
+static PyObject *swap_signal_handler(PyObject *Py_UNUSED(module), PyObject *args) {
+    PyObject *set_handler = NULL;
+    PyObject *handler = NULL;
+    int number = 0;
+    if (!PyArg_ParseTuple(args, "OiO", &set_handler, &number, &handler)) {
+        return NULL;
+    }
+    struct sigaction action;
+    if (sigaction(number, NULL, &action)) {
+        return PyErr_SetFromErrno(PyExc_OSError);
+    }
+    PyObject *former = PyObject_CallFunction(set_handler, "iO", number, handler);
+    sigaction(number, &action, NULL);
+    return former;
+}
+
 int tp_add_termination(PyObject *module) {
     static PyMethodDef functions[] = {
         {"catch_sigterm", catch_sigterm, METH_VARARGS, NULL},
         {"wait_for_sigterm", wait_for_sigterm, METH_NOARGS, NULL},
+        {"swap_signal_handler", swap_signal_handler, METH_VARARGS, NULL},
         {0},
     };
     return PyModule_AddFunctions(module, functions);

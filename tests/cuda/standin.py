@@ -8,6 +8,7 @@ import pytest
 from torch import nn
 
 from tests.support import by, shared_library
+from torchprof.data.snapshot import Detail
 from torchprof.record import cuda
 from torchprof.record.engine import ENGINE
 
@@ -67,7 +68,8 @@ class StandIn:
         self.state = _State.in_dll(self.library, "standin")
         self._names = {}  # records point at them
         cuda.DRIVER, cuda.cupti_paths = str(path), lambda: [str(path)]
-        ENGINE.cuda_ready = ENGINE._watching_cuda = True
+        ENGINE.prepare(Detail())
+        ENGINE.cuda_ready = True
         ENGINE._follow_gpu_memory = lambda wanted: None
 
     def fail(self, function, turns=range(1 << 62)):

@@ -25,7 +25,7 @@ _TALLY_NOTES = {
     "untracked_blocks": "{:,} blocks of memory were not tracked",
     "unowned_backward": "{:,} backward nodes have no module: their forward was not recorded",
     "dropped_events": "{:,} timeline events were dropped; totals are not affected",
-    "failed_allocations": "the profiler ran out of memory {:,} times; the peak may be too low",
+    "failed_allocations": "the profiler ran out of memory {:,} times; figures may be too low",
 }
 
 

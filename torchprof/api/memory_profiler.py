@@ -129,6 +129,7 @@ class GPUMemoryProfiler(_core.RegionLog):
         snapshot = self._recording.read() or snapshots.empty(
             describe_run("regions", DETAIL, (), False)
         )
+        snapshot = self._recording.losses.added_to(snapshot)
         return Profile(with_wall_time(snapshot, self._read_open_time()))
 
     def get_summary(self) -> dict[str, Any]:

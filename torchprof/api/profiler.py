@@ -3,6 +3,7 @@
 import atexit
 import os
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
@@ -21,7 +22,7 @@ from torchprof.data.snapshot import Detail, Snapshot
 from torchprof.data.table import Kind
 from torchprof.record.engine import ENGINE, Hold
 from torchprof.record.patches import harmless, untraced, warn_once
-from torchprof.record.recording import Recording
+from torchprof.record.recording import Losses, Recording
 from torchprof.record.run import describe_run
 from torchprof.result import Profile
 from torchprof.views.chrome import StepChoice
@@ -49,7 +50,7 @@ class Profiler:
         self._recording: Recording | None = None
         self._sampler: Sampler | None = None
         self._autosave: Autosave | None = None
-        self._cycles = Cycles()
+        self._cycles, self._losses = Cycles(), Losses()
         self._profile: Profile | None = None
         self._steps = 0
         self._warmed_up = False
@@ -96,6 +97,11 @@ class Profiler:
     def _start(self) -> None:
         self.config = resolve(self.config, {})
         ENGINE.prepare(wanted_detail(self.config))
+        with ExitStack() as on_failure:  # also a signal's, whose handler runs as the turn ends
+            self._start_in_turn(on_failure)
+            on_failure.pop_all()
+
+    def _start_in_turn(self, on_failure: ExitStack) -> None:
         with ENGINE.turn():
             if self._running():
                 raise RuntimeError("this Profiler is recording already; make another to nest them")
@@ -107,6 +113,7 @@ class Profiler:
             else:
                 self._start_sampler(float(self.config.max_overhead_pct))
             self._started_in = os.getpid()
+            on_failure.callback(self._stop)
             if output := _absolute(self.config.output):
                 self._autosave = Autosave(output, lambda: self._snapshot(glance=True), self._charge)
                 self._autosave.start()
@@ -126,7 +133,7 @@ class Profiler:
             sampler.budget.add_saving(saving_ns)
 
     def _stop(self) -> None:
-        with ENGINE.turn():
+        with ENGINE.turn(), self._losses:
             if not self._running():
                 return
             self._started_in = None
@@ -159,7 +166,7 @@ class Profiler:
             if recording := self._recording:
                 recording.step()
             return
-        with ENGINE.turn():
+        with ENGINE.turn(), self._losses:
             if not self._running():
                 return
             if self._recording:
@@ -226,10 +233,12 @@ class Profiler:
         so_far = (recording.glance() if glance else recording.read()) if recording else None
         snapshot = self._cycles.plus(so_far)
         if snapshot is None:
-            detail = wanted_detail(self.config)
-            run = describe_run(self.config.name, Detail() if self._sampler else detail, (), False)
+            explained = self._sampler or self._losses.notes
+            detail = Detail() if explained else wanted_detail(self.config)
+            run = describe_run(self.config.name, detail, (), False)
             note = NEVER_ACTIVE if self.config.schedule else "this Profiler was never started"
-            snapshot = replace(snapshots.empty(run), notes=() if self._sampler else (note,))
+            snapshot = replace(snapshots.empty(run), notes=() if explained else (note,))
+        snapshot = self._losses.added_to(snapshot)
         if self._sampler:
             return self._sampler.describe(snapshot)
         if self.config.schedule:

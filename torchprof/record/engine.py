@@ -4,7 +4,7 @@ import atexit
 import os
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,7 @@ import torch
 from torchprof import _core
 from torchprof.data.snapshot import Detail
 from torchprof.data.timeline import Spill
-from torchprof.record import bridge, compilation, cuda, stalls
+from torchprof.record import bridge, compilation, cuda, signals, stalls
 from torchprof.record.modules import Modules
 from torchprof.record.patches import harmless, patch, untraced, warn_once
 
@@ -77,6 +77,7 @@ class Engine:
         self._lent_to_torch_profiler = False
         self._forked_from_cuda = False
         self.cuda_ready = False
+        self.ended = False  # the interpreter is exiting, and nothing would close a recording
         self.modules = Modules()
         self._name_keepers = 0
         self.collector = cuda.Collector()
@@ -85,7 +86,8 @@ class Engine:
     @contextmanager
     def turn(self) -> Iterator[None]:
         """Whoever starts, reads or stops a recording has the engine to themselves."""
-        with self._lock:
+        nested = self._turns and self._lock._is_owned()  # type: ignore[attr-defined]
+        with nullcontext() if nested else signals.deferred(), self._lock:
             self._turns += 1
             try:
                 yield
@@ -113,14 +115,14 @@ class Engine:
 
     def prepare(self, wanted: Detail) -> None:
         """The slow part of a first start. Not in a turn: torch calls back under its own lock."""
-        with self.turn():
+        with self._lock:  # Ctrl-C may end a build
             bridge.load_bridge()
             gpus = cuda.gpu_count()
             if gpus and wanted.memory and not self._forked_from_cuda:
                 bridge.load_cuda_bridge()
             watching, self._watching_cuda = self._watching_cuda, True
         if not watching:
-            atexit.register(self._on_exit)
+            atexit.register(self._end_for_good)
             if gpus or torch.version.hip:
                 cuda.when_initialized(harmless(self._on_cuda_ready))
 
@@ -239,7 +241,7 @@ class Engine:
             self._follow_gpu(detail.gpu)
         had_memory, self.modules.with_memory = self.modules.with_memory, detail.memory
         if not had_memory:
-            self.modules.identify_tensors()
+            harmless(self.modules.identify_tensors)()
 
     def _follow_gpu_memory(self, wanted: bool) -> None:
         if wanted != self._gpu_memory_on:
@@ -308,6 +310,10 @@ class Engine:
             if self._turns == 1:  # else this interrupts a start or a stop, which reports it
                 for hold in list(self._holds):
                     hold.on_shortage()
+
+    def _end_for_good(self) -> None:
+        self.ended = True
+        self._on_exit()
 
     def _on_exit(self) -> None:
         """While CUDA's contexts are still there."""

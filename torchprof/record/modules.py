@@ -94,10 +94,12 @@ def _identify(tensors: Iterable[Any], path: str, kind: int) -> None:
             _core.identify_tensor(tensor._cdata, path, kind)
 
 
-def _identify_own_tensors(module: nn.Module, path: str) -> None:
+def _identify_own_tensors(module: nn.Module, path: str, trains_here: bool = False) -> None:
     parameters = [tensor for tensor in module._parameters.values() if tensor is not None]
     _identify([*parameters, *module._buffers.values()], path, PARAMETERS)
-    _identify([tensor.grad for tensor in parameters if tensor.is_leaf], path, GRADIENTS)
+    # torch crashes if a gradient is read while another thread drops it.
+    if trains_here or threading.active_count() == 1:
+        _identify([tensor.grad for tensor in parameters if tensor.is_leaf], path, GRADIENTS)
 
 
 class Modules:
@@ -179,7 +181,7 @@ class Modules:
                     wraps = _wrapped(module) is not None
                     _core.name_module(module, path, wraps, id(module) in with_parameters)
                     if self.with_memory:
-                        _identify_own_tensors(module, path)
+                        _identify_own_tensors(module, path, torch.is_grad_enabled())
 
     def _after_step(self, optimizer: Optimizer) -> None:
         if optimizer not in self._optimizers:

@@ -8,7 +8,7 @@ from torchprof.data import snapshot as snapshots
 from torchprof.data.snapshot import Detail, Snapshot
 from torchprof.record.engine import ENGINE, Hold
 from torchprof.record.patches import harmless
-from torchprof.record.recording import Recording
+from torchprof.record.recording import Losses, Recording
 
 DETAIL = Detail(ops=True, shapes=True, flops=True, memory=True, gpu=True, timeline="recent")
 FIRST_QUIET_SPELL_S = 2.0
@@ -22,6 +22,7 @@ class OnDemandRecording:
         self._owner, self._on_shortage = owner, on_shortage
         self._recording: Recording | None = None
         self._finished: Snapshot | None = None
+        self.losses = Losses()
         self._closed = threading.Event()
         self._quiet_spell_s = FIRST_QUIET_SPELL_S
         self._disarm: Callable[[int], bool] | None = None  # keeps the profiler alive while open
@@ -31,7 +32,7 @@ class OnDemandRecording:
         here again."""
         ENGINE.prepare(DETAIL)
         with ENGINE.turn():
-            if self._recording and self._recording.is_open():
+            if ENGINE.ended or (self._recording and self._recording.is_open()):
                 return
             if self._recording:  # the parent's, in a forked child
                 self._finished = None
@@ -65,11 +66,12 @@ class OnDemandRecording:
             if self._recording and self._disarm and self._disarm(quiet_ns):
                 recording, self._recording, self._disarm = self._recording, None, None
                 self._closed.set()
-                self._finished = self._plus(recording.close(wait))
+                with self.losses:
+                    self._finished = self._plus(recording.close(wait))
 
     def clear(self) -> None:
         with ENGINE.turn():
-            self._finished = None
+            self._finished, self.losses = None, Losses()
             if self._recording and self._recording.is_open():
                 self._recording.restart()
 

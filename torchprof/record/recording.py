@@ -11,13 +11,35 @@ from torchprof.data.snapshot import Run, Snapshot
 from torchprof.data.timeline import EVENT, Piece
 from torchprof.record import cuda, slow_steps
 from torchprof.record.engine import ENGINE, Hold
-from torchprof.record.patches import harmless
+from torchprof.record.patches import harmless, warn_once
 from torchprof.record.run import describe_run
 
 _TALLIES_OF = {"gpu": "_records", "memory": "_blocks", "ops": "_backward"}
 UNSYNCHRONIZED = (
     "the last GPU work may be missing: a graph capture or a CUDA error kept stop from waiting"
 )
+
+
+class Losses:
+    """Inside one, the profiler's lack of memory, files or threads becomes a note, and is not the
+    program's error."""
+
+    def __init__(self) -> None:
+        self.notes: dict[str, None] = {}
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> bool:
+        if not isinstance(error, MemoryError | OSError):
+            return False
+        note = f"part of the recording was lost: {str(error) or 'the profiler ran out of memory'}"
+        self.notes[note] = None
+        warn_once(note)
+        return True
+
+    def added_to(self, snapshot: Snapshot) -> Snapshot:
+        return replace(snapshot, notes=(*snapshot.notes, *self.notes)) if self.notes else snapshot
 
 
 class Recording:

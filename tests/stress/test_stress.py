@@ -1,0 +1,89 @@
+import resource
+import tempfile
+import threading
+
+import pytest
+import torch
+from torch import nn
+from torch.profiler import schedule
+
+from tests.cuda.test_collector import library  # noqa: F401
+from tests.stress.sanitized import ADDRESS, THREAD, run_module
+from tests.support import by, isolated
+from torchprof import Profiler
+
+# ruff: noqa: F811
+
+long = pytest.mark.long
+
+
+@pytest.mark.parametrize(
+    ("sanitizers", "seed", "actions", "with_gpu"),
+    [
+        (None, 0, 30, True),
+        *(pytest.param(None, seed, 300, seed % 2, marks=long) for seed in range(1, 5)),
+        pytest.param(ADDRESS, 5, 200, True, marks=long),
+        pytest.param(THREAD, 6, 100, True, marks=long),
+    ],
+)
+def test_random_use_changes_no_result_and_leaves_nothing(
+    library, sanitizers, seed, actions, with_gpu
+):
+    run_module(sanitizers, "tests.stress.program", seed, actions, *[library] * with_gpu)
+
+
+@long
+def test_every_allocation_of_the_extension_fails_in_turn(library):
+    run_module(ADDRESS, "tests.stress.no_memory", library)
+
+
+@pytest.mark.parametrize(
+    ("sanitizers", "exits"), [(None, 4), pytest.param(ADDRESS, 60, marks=long)]
+)
+def test_an_exit_with_everything_open_is_clean_and_saves(library, sanitizers, exits):
+    result = run_module(sanitizers, "tests.stress.exits", exits, library)
+    assert "Traceback" not in result.stderr
+    assert "Error(" not in result.stderr
+
+
+@isolated
+def test_a_cycle_that_finds_no_file_is_a_note_and_the_next_is_recorded():
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    cycle = schedule(wait=1, warmup=0, active=1)
+    with (
+        pytest.warns(match="Too many open files"),
+        Profiler(schedule=cycle, timeline="full") as profiler,
+    ):
+        tempfile.gettempdir()
+        resource.setrlimit(resource.RLIMIT_NOFILE, (0, limits[1]))
+        profiler.step()
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+        for _ in range(3):
+            torch.ones(1)
+            profiler.step()
+    assert by(profiler.profile, "op")["aten::ones"] == 1
+    assert "part of the recording was lost" in " ".join(profiler.profile.quality.notes)
+
+
+@isolated
+def test_no_gradient_is_read_that_another_thread_may_be_dropping():
+    class Watched(nn.Parameter):
+        @property
+        def grad(self):
+            readers.add(threading.get_ident())
+
+    def train():
+        model(torch.ones(2))
+        trained.set()
+        read.wait()
+
+    readers, trained, read, model = set(), threading.Event(), threading.Event(), nn.Linear(2, 2)
+    model.weight = Watched(torch.ones(2, 2))
+    trainer = threading.Thread(target=train)
+    with Profiler():
+        trainer.start()
+        trained.wait()
+    with Profiler(), torch.no_grad():
+        model(torch.ones(2))
+    read.set()
+    assert readers == {trainer.ident}
