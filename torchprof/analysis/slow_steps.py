@@ -73,7 +73,7 @@ def _usual(snapshot: Snapshot, slow: Sequence[kept.SlowStep]) -> _Figures:
     figures = _figures([kept.shares_of(snapshot.total.table)])
     others = snapshot.total.steps - sum(step.steps for step in slow)
     if others <= 0:  # the usual steps are all among those that the slow ones' shares cover
-        return {key: values / snapshot.total.steps for key, values in figures.items()}
+        return {key: values / max(snapshot.total.steps, 1) for key, values in figures.items()}
     for key, values in _figures([step.shares for step in slow]).items():
         figures[key] -= values
     return {key: np.maximum(values, 0) / others for key, values in figures.items()}

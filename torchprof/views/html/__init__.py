@@ -32,7 +32,9 @@ def render(snapshot: Snapshot) -> str:
     return jinja.from_string(files(__name__).joinpath("page.html").read_text("utf-8")).render(
         name=snapshot.run.name,
         # Without a "<", no name can end the element that holds the data.
-        data=msgspec.json.encode(content(snapshot)).decode().replace("<", "\\u003c"),
+        data=msgspec.json.encode(content(snapshot), enc_hook=lambda number: number.item())
+        .decode()
+        .replace("<", "\\u003c"),
         script=script,
         script_hash=_hash(script),
         styles=styles,
