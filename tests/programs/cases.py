@@ -154,6 +154,7 @@ def assert_sound(case, way, folder):
     for rank in range(case.ranks):
         profile = torchprof.load(folder / way / f"{rank}.tprof")
         print(profile)
+        profile.export_html(folder / way / f"{rank}.html")
         assert_rows_add_up(profile)
         assert profile.quality.lost_records == 0
         assert profile.summary.steps == case.steps
