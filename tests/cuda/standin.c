@@ -34,7 +34,7 @@ enum { CALL_COUNT = sizeof CALLS / sizeof *CALLS };
 struct {
     int64_t version, slot_taken, ticks_per_ns, dropped, next_correlation, withhold;
     int64_t subscribed, kinds_enabled, finalized, synchronized, pushed;
-    int64_t calls, launch_result, readable_records;
+    int64_t calls, launch_result, readable_records, clock_hangs;
     int64_t turn, first_failure, first_recovery; /* count the calls of the failing function */
 } standin = {.version = CUPTI_API_VERSION, .ticks_per_ns = 1, .next_correlation = 1};
 char standin_failing[64];
@@ -332,6 +332,9 @@ CUptiResult cuptiGetResultString(CUptiResult result, const char **text) {
 
 CUptiResult cuptiGetTimestamp(uint64_t *timestamp) {
     MAY_FAIL(CUPTI_ERROR_UNKNOWN);
+    while (__atomic_load_n(&standin.clock_hangs, __ATOMIC_RELAXED)) {
+        nanosleep(&(struct timespec){.tv_nsec = 100000}, NULL);
+    }
     *timestamp = standin_time();
     return CUPTI_SUCCESS;
 }

@@ -245,3 +245,17 @@ def test_past_the_caps_on_launches_in_flight_and_on_gpus_all_is_counted(library)
     unplaced = launches - kernel_calls(profile, "module")["Calling",]
     assert unplaced >= launches - 2**16
     assert f"{unplaced:,} GPU records matched no launch" in " ".join(profile.quality.notes)
+
+
+@isolated
+def test_buffers_past_the_cap_are_counted_while_the_collector_is_held_up(library):
+    gpu = StandIn(library)
+    with Profiler() as profiler:
+        gpu.state.clock_hangs = True
+        for _ in range(100):
+            gpu.launch()
+            gpu.end_buffer()
+        gpu.state.clock_hangs = False
+    profile = profiler.profile
+    assert profile.summary.kernels in (64, 65)  # it may have taken one before it hung
+    assert f"{100 - profile.summary.kernels} GPU records were dropped" in profile.quality.notes[0]
