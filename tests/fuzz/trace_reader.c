@@ -37,7 +37,7 @@ static void walk_parts(tp_recording *recording) {
 
 static void walk_timeline(tp_engine *engine) {
     tp_timeline_copy copy;
-    if (!tp_timeline_read(&engine->timeline, INT64_MIN, true, &copy)) {
+    if (!tp_timeline_read(&engine->timeline, INT64_MIN, true, malloc, &copy)) {
         abort();
     }
     int64_t *callers = calloc(copy.count + 1, sizeof *callers);

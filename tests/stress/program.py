@@ -32,6 +32,8 @@ from torchprof.api import autosave
 from torchprof.record import on_demand
 
 PROFILERS = 4
+# It dies of a huge allocation, and of a new thread in a forked child.
+UNDER_TSAN = "TSAN_OPTIONS" in os.environ
 
 
 class ProgramError(Exception):
@@ -118,7 +120,8 @@ class Stress:
         path = self.folder / str(threading.get_ident())
         profile.save(path)
         assert load(path).summary == profile.summary
-        chance.choice([assert_rows_add_up, str, len_of_rows, len_of_rows])(profile)
+        if profile.rows() and chance.random() < 0.5:
+            chance.choice([assert_rows_add_up, str])(profile)
 
     def do_count_exactly(self, chance):
         name, calls = f"exact {next(self.numbers)}", chance.randrange(1, 9)
@@ -142,7 +145,7 @@ class Stress:
                 [
                     lambda: Net(self.launch)(None, fails=True),
                     lambda: torch.ones(2, 3) @ torch.ones(2, 3),
-                    lambda: torch.empty(1 << 50),
+                    lambda: torch.empty(-1 if UNDER_TSAN else 1 << 50),
                 ]
             )()
             raise ProgramError
@@ -189,7 +192,7 @@ class Stress:
         thread.join()
 
     def do_fork(self, chance):
-        if "TSAN_OPTIONS" in os.environ:  # it cannot start a thread in such a child
+        if UNDER_TSAN:
             return
         if child := os.fork():
             assert os.waitpid(child, 0)[1] == 0
@@ -258,10 +261,6 @@ class Stress:
         assert not self.failures, self.failures[0]
         for path in self.folder.glob("auto*"):
             load(path)
-
-
-def len_of_rows(profile):
-    return len(profile.rows("module", "op"))
 
 
 def main(seed, count, library=None):

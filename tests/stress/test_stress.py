@@ -9,6 +9,7 @@ from torch.profiler import schedule
 
 from tests.cuda.test_collector import library  # noqa: F401
 from tests.stress.sanitized import ADDRESS, THREAD, run_module
+from tests.stress.traces_left import traces_left, wait_for
 from tests.support import by, isolated
 from torchprof import Profiler
 
@@ -87,3 +88,12 @@ def test_no_gradient_is_read_that_another_thread_may_be_dropping():
         model(torch.ones(2))
     read.set()
     assert readers == {trainer.ident}
+
+
+@pytest.mark.filterwarnings("ignore:torchprof")
+def test_samplers_that_stop_in_the_order_of_their_starts_leave_nothing():
+    before, samplers = traces_left(), [Profiler(max_overhead_pct=1) for _ in range(2)]
+    for act in (Profiler.start, Profiler.stop):
+        for sampler in samplers:
+            act(sampler)
+    wait_for(before)

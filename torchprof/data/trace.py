@@ -46,7 +46,7 @@ class _Device(msgspec.Struct, rename="camel"):
 class _Head(msgspec.Struct):
     distributed: _Distributed | None = msgspec.field(default=None, name="distributedInfo")
     devices: list[_Device] | None = msgspec.field(default=None, name="deviceProperties")
-    host_name: str = ""
+    host_name: str | None = None
     torchprof: own_head.OwnHead | None = None
 
 
@@ -116,7 +116,7 @@ def _describe_run(
     devices = [listed.get(index, _Device(index, f"GPU {index}")) for index in sorted(used)]
     return Run(
         name=printable_name(name),
-        host=head.host_name,
+        host=head.host_name or "",
         pid=process,
         rank=None if distributed.rank == -1 else distributed.rank,
         world_size=distributed.world_size,

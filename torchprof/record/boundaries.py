@@ -1,6 +1,5 @@
 """Finds where steps end while the engine is off, and where it is safe to start or stop it."""
 
-import functools
 import sys
 import threading
 import weakref
@@ -15,8 +14,7 @@ from torch import nn
 from torchprof.record import compilation, cuda
 from torchprof.record.engine import ENGINE
 from torchprof.record.modules import made_by_compiler
-from torchprof.record.patches import patch, untraced
-from torchprof.record.shared_hooks import OPTIMIZER_STEPS, OUTERMOST_CALLS
+from torchprof.record.shared_hooks import CAPTURES, OPTIMIZER_STEPS, OUTERMOST_CALLS
 
 
 class Source(IntEnum):
@@ -72,29 +70,12 @@ class Boundaries:
                 hook.listen(undo.enter_context(self._watching[source]), listener)
         self.step_is_open = False
         self._captures.clear()
-        patch(undo, torch.cuda.CUDAGraph, "capture_begin", functools.partial(self._noting, True))
-        patch(undo, torch.cuda.CUDAGraph, "capture_end", functools.partial(self._noting, False))
+        CAPTURES.listen(undo, self._note_capture)
 
-    def _noting(self, begins: bool, method: Callable[..., Any]) -> Callable[..., Any]:
+    def _note_capture(self, capturing: bool) -> None:
         """CUDA tells a thread only of its own capture, and waiting for the GPU breaks anyone's."""
-
-        @untraced
-        def note(capturing: bool) -> None:
-            with ENGINE.turn():
-                (self._captures.add if capturing else self._captures.discard)(threading.get_ident())
-
-        @functools.wraps(method)
-        def noted(*args: Any, **kwargs: Any) -> Any:
-            note(True)
-            capturing = False
-            try:
-                result = method(*args, **kwargs)
-                capturing = begins
-                return result
-            finally:
-                note(capturing)
-
-        return noted
+        with ENGINE.turn():
+            (self._captures.add if capturing else self._captures.discard)(threading.get_ident())
 
     def obstacle(self) -> str | None:
         """What keeps a window from starting or ending here."""

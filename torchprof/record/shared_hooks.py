@@ -1,10 +1,12 @@
 """The hooks that both the engine and a sampler's search for steps need, each at its own times."""
 
+import functools
 import inspect
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
+import torch
 from torch import nn
 from torch.optim import Optimizer
 
@@ -74,5 +76,27 @@ def _hook_optimizers(undo: ExitStack, after_step: Listener) -> None:
     )
 
 
+def _hook_captures(undo: ExitStack, note: Listener) -> None:
+    """Tells whether the calling thread may be capturing a graph."""
+
+    def noting(begins: bool, method: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(method)
+        def noted(*args: Any, **kwargs: Any) -> Any:
+            note(True)
+            capturing = False
+            try:
+                result = method(*args, **kwargs)
+                capturing = begins
+                return result
+            finally:
+                note(capturing)
+
+        return noted
+
+    patch(undo, torch.cuda.CUDAGraph, "capture_begin", functools.partial(noting, True))
+    patch(undo, torch.cuda.CUDAGraph, "capture_end", functools.partial(noting, False))
+
+
+CAPTURES = SharedHook(_hook_captures)
 OUTERMOST_CALLS = SharedHook(_watch_modules)
 OPTIMIZER_STEPS = SharedHook(_hook_optimizers)
