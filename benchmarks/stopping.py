@@ -99,7 +99,7 @@ def main() -> None:
     print(f"{'':16}{'steps':>7}{'stop s':>9}{'table s':>9}{'grew MiB':>10}{'events':>11}")
     for (name, length), (stop, table, grew, events) in zip(runs, costs, strict=True):
         print(f"{name:16}{length:7}{stop:9.3f}{table:9.3f}{grew:10.1f}{events:11,}")
-    *_, ours, longer = costs
+    *_, floor, ours, longer = costs
     faster = (costs[0].stop_s + costs[0].table_s) / (ours.stop_s + ours.table_s)
     print_targets(
         [
@@ -108,7 +108,7 @@ def main() -> None:
                 None if options.no_peer else faster,
                 at_least=300,
             ),
-            Target("memory, MiB", ours.grew_mib, 32),
+            Target("own memory, beyond the floor's, MiB", ours.grew_mib - floor.grew_mib, 32),
             Target(
                 f"memory at {LONGER} times the steps, over that",
                 longer.grew_mib / ours.grew_mib,

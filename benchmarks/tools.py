@@ -4,6 +4,7 @@ import ast
 import contextlib
 import json
 import os
+import re
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -31,6 +32,9 @@ DETAILS: dict[str, dict[str, bool]] = {
 def activities(detail: str) -> list[ProfilerActivity]:
     on_gpu = torch.cuda.is_initialized()
     return [ProfilerActivity.CPU] * (detail != "cuda") + [ProfilerActivity.CUDA] * on_gpu
+
+
+PYTHON_FRAME = re.compile(r"\(\d+\): |^<built-in |^nn\.Module: ")
 
 
 class Control:
@@ -100,10 +104,9 @@ class TorchProfiler(Control):
 
     def counts(self) -> dict[str, int]:
         events = self.profiler.profiler.kineto_results.events()
-        events = [event for event in events if not event.is_user_annotation()]
+        events = [e for e in events if not e.is_user_annotation() and e.name() != "[memory]"]
         if not torch.cuda.is_initialized():
-            calls = (e.name() != "[memory]" and not e.is_python_function() for e in events)
-            return {"operators": sum(calls)}
+            return {"operators": sum(not PYTHON_FRAME.search(event.name()) for event in events)}
         # Here its operators are mixed with the calls of CUDA.
         names = [e.name() for e in events if e.device_type() == torch.autograd.DeviceType.CUDA]
         copies = sum(name.startswith(("Memcpy", "Memset")) for name in names)

@@ -78,6 +78,7 @@ struct tp_thread {
     int32_t id;
     tp_tree tree;
     tp_lane lane;
+    tp_memory_queue *memory_queue; /* the ledger owns it */
     const tp_name *cached_names[TP_CACHED_NAMES];
 
     _Atomic uint64_t torch_id;

@@ -10,23 +10,50 @@ void tp_ledger_init(tp_ledger *ledger, tp_names *names, tp_timeline *timeline) {
 
 void tp_ledger_destroy(tp_ledger *ledger) {
     tp_blocks_free(&ledger->blocks);
+    tp_memory_queues_free(ledger->queues);
     free(ledger->owners);
     free(ledger->suspected.owners);
     free(ledger->confirmed.owners);
 }
 
-/* Takes the lock, unless the event is to be ignored. */
-TP_HOT bool admit(tp_ledger *ledger, int device) {
-    if (device < 0 || device >= TP_MAX_DEVICES) {
-        return false;
+static void enter_queued(void *ledger, const tp_memory_event *event);
+
+TP_APART static void wait_for_lock(tp_ledger *ledger) {
+    enum { TOLERATED_COLLISIONS = 256 };
+    tp_lock_await(&ledger->lock);
+    if (ledger->collisions < TOLERATED_COLLISIONS && ++ledger->collisions == TOLERATED_COLLISIONS) {
+        TP_STORE(&ledger->queueing, true);
     }
-    tp_lock_take(&ledger->lock);
-    if (!ledger->enabled) {
-        tp_lock_give(&ledger->lock);
+}
+
+TP_HOT void take(tp_ledger *ledger) {
+    if (TP_UNLIKELY(!tp_lock_try(&ledger->lock))) {
+        wait_for_lock(ledger);
+    }
+    if (TP_UNLIKELY(ledger->queues)) {
+        tp_memory_queues_drain(ledger->queues, enter_queued, ledger);
+    }
+}
+
+void tp_ledger_take(tp_ledger *ledger) { take(ledger); }
+
+/* Whether an event of the device counts, which is then in use. */
+TP_HOT bool follows(tp_ledger *ledger, int device) {
+    if (device < 0 || device >= TP_MAX_DEVICES || !ledger->enabled) {
         return false;
     }
     ledger->devices[device].used = true;
     return true;
+}
+
+/* Takes the lock, unless the event is to be ignored. */
+static bool admit(tp_ledger *ledger, int device) {
+    take(ledger);
+    bool counts = follows(ledger, device);
+    if (!counts) {
+        tp_lock_give(&ledger->lock);
+    }
+    return counts;
 }
 
 /* An index plus one; 0 without memory. */
@@ -154,7 +181,7 @@ TP_HOT void note_level(tp_ledger *ledger, int64_t now, int device) {
 }
 
 void tp_ledger_enable(tp_ledger *ledger, bool enabled) {
-    tp_lock_take(&ledger->lock);
+    tp_ledger_take(ledger);
     if (ledger->enabled && !enabled) {
         tp_blocks_free(&ledger->blocks);
         for (uint32_t index = 0; index < ledger->count; index++) {
@@ -184,6 +211,8 @@ void tp_ledger_set_base(tp_ledger *ledger, int device, int64_t live, int64_t res
     if (owner) {
         restate(ledger, &unseen, 1);
         lift(ledger, device, unseen.bytes, blocks - memory->blocks);
+    } else {
+        tp_tally_add(ledger->names->tallies, TP_TALLY_FAILED_ALLOCATIONS, 1);
     }
     hand_level_to_curves(ledger, device);
     memory->reserved = reserved;
@@ -230,9 +259,9 @@ TP_HOT tp_block *claim_slot(tp_ledger *ledger, int device, uintptr_t address) {
     return TP_LIKELY(slot && !slot->address) ? slot : replace_stale(ledger, device, address);
 }
 
-void tp_ledger_allocate(tp_ledger *ledger, int64_t now, int device, uintptr_t address,
-                        int64_t bytes, tp_purpose purpose) {
-    if (!address || !admit(ledger, device)) {
+TP_HOT void allocate(tp_ledger *ledger, int64_t now, int device, uintptr_t address, int64_t bytes,
+                     tp_purpose purpose) {
+    if (!address || !follows(ledger, device)) {
         return;
     }
     uint32_t owner = purpose.node->first_owner;
@@ -248,6 +277,12 @@ void tp_ledger_allocate(tp_ledger *ledger, int64_t now, int device, uintptr_t ad
     } else {
         tp_tally_add(ledger->names->tallies, TP_TALLY_UNTRACKED_BLOCKS, 1);
     }
+}
+
+void tp_ledger_allocate(tp_ledger *ledger, int64_t now, int device, uintptr_t address,
+                        int64_t bytes, tp_purpose purpose) {
+    take(ledger);
+    allocate(ledger, now, device, address, bytes, purpose);
     tp_lock_give(&ledger->lock);
 }
 
@@ -270,9 +305,9 @@ TP_HOT tp_memory_kind kind_in_hindsight(const tp_ledger *ledger, const tp_block 
                : block->kind;
 }
 
-void tp_ledger_release(tp_ledger *ledger, int64_t now, int device, uintptr_t address, int64_t bytes,
-                       uint64_t pass, bool in_backward) {
-    if (!admit(ledger, device)) {
+TP_HOT void release(tp_ledger *ledger, int64_t now, int device, uintptr_t address, int64_t bytes,
+                    uint64_t pass, bool in_backward) {
+    if (!follows(ledger, device)) {
         return;
     }
     tp_device_memory *memory = &ledger->devices[device];
@@ -300,7 +335,38 @@ void tp_ledger_release(tp_ledger *ledger, int64_t now, int device, uintptr_t add
     if (block || older_bytes) {
         note_level(ledger, now, device);
     }
+}
+
+void tp_ledger_release(tp_ledger *ledger, int64_t now, int device, uintptr_t address, int64_t bytes,
+                       uint64_t pass, bool in_backward) {
+    take(ledger);
+    release(ledger, now, device, address, bytes, pass, in_backward);
     tp_lock_give(&ledger->lock);
+}
+
+static void enter_queued(void *ledger, const tp_memory_event *event) {
+    if (event->node) {
+        allocate(ledger, event->time, event->device, event->address, event->bytes,
+                 (tp_purpose){event->node, event->kind, event->pass});
+    } else {
+        release(ledger, event->time, event->device, event->address, event->bytes, event->pass,
+                event->in_backward);
+    }
+}
+
+void tp_ledger_post(tp_ledger *ledger, tp_memory_queue **queue, const tp_memory_event *event) {
+    enum { EVENTS_BETWEEN_TRIES = 16 };
+    size_t waiting = *queue ? tp_memory_queue_push(*queue, event) : 0;
+    if (!waiting) {
+        take(ledger);
+        enter_queued(ledger, event);
+        *queue = *queue ? *queue : tp_memory_queue_new(&ledger->queues);
+        tp_lock_give(&ledger->lock);
+    } else if (waiting > TP_QUEUED_EVENTS / 2 && waiting % EVENTS_BETWEEN_TRIES == 0 &&
+               tp_lock_try(&ledger->lock)) {
+        tp_memory_queues_drain(ledger->queues, enter_queued, ledger);
+        tp_lock_give(&ledger->lock);
+    }
 }
 
 void tp_ledger_reserve(tp_ledger *ledger, int64_t now, int device, int64_t change) {
@@ -371,7 +437,7 @@ void tp_ledger_suspect_shortage(tp_ledger *ledger, int64_t now, int device, int6
 }
 
 void tp_ledger_confirm_shortage(tp_ledger *ledger) {
-    tp_lock_take(&ledger->lock);
+    tp_ledger_take(ledger);
     if (ledger->suspected.time) {
         free(ledger->confirmed.owners);
         ledger->confirmed = ledger->suspected;
@@ -392,7 +458,7 @@ static tp_device_memory settle_watches(tp_ledger *ledger, int device) {
 }
 
 void tp_ledger_begin_watch(tp_ledger *ledger, tp_peak_watch *watch, int device) {
-    tp_lock_take(&ledger->lock);
+    tp_ledger_take(ledger);
     tp_device_memory memory = settle_watches(ledger, device);
     *watch = (tp_peak_watch){ledger->watches, device, memory.live, memory.blocks, memory.live};
     ledger->watches = watch;
@@ -400,7 +466,7 @@ void tp_ledger_begin_watch(tp_ledger *ledger, tp_peak_watch *watch, int device) 
 }
 
 tp_device_memory tp_ledger_end_watch(tp_ledger *ledger, tp_peak_watch *watch) {
-    tp_lock_take(&ledger->lock);
+    tp_ledger_take(ledger);
     tp_device_memory memory = settle_watches(ledger, watch->device);
     TP_UNLINK(ledger->watches, watch);
     tp_lock_give(&ledger->lock);
@@ -408,14 +474,14 @@ tp_device_memory tp_ledger_end_watch(tp_ledger *ledger, tp_peak_watch *watch) {
 }
 
 tp_device_memory tp_ledger_device(tp_ledger *ledger, int device) {
-    tp_lock_take(&ledger->lock);
+    tp_ledger_take(ledger);
     tp_device_memory memory = ledger->devices[device];
     tp_lock_give(&ledger->lock);
     return memory;
 }
 
 void tp_ledger_add_curve(tp_ledger *ledger, tp_curve *curve) {
-    tp_lock_take(&ledger->lock);
+    tp_ledger_take(ledger);
     for (int device = 0; device < TP_MAX_DEVICES; device++) {
         const tp_device_memory *memory = &ledger->devices[device];
         if (memory->used) {
@@ -431,14 +497,14 @@ void tp_ledger_add_curve(tp_ledger *ledger, tp_curve *curve) {
 }
 
 void tp_ledger_remove_curve(tp_ledger *ledger, tp_curve *curve) {
-    tp_lock_take(&ledger->lock);
+    tp_ledger_take(ledger);
     TP_UNLINK(ledger->curves, curve);
     tp_lock_give(&ledger->lock);
 }
 
 bool tp_ledger_read_curve(tp_ledger *ledger, const tp_curve *curve, int device,
                           tp_curve_point *points) {
-    tp_lock_take(&ledger->lock);
+    tp_ledger_take(ledger);
     hand_level_to_curves(ledger, device);
     const tp_curve_point *known = curve->points[device];
     if (known) {

@@ -8,6 +8,7 @@
 
 #include "core/blocks.h"
 #include "core/curve.h"
+#include "core/ledger_queues.h"
 #include "core/lock.h"
 #include "core/table.h"
 #include "core/timeline.h"
@@ -85,7 +86,11 @@ typedef struct {
 } tp_shortage;
 
 typedef struct {
+    _Atomic bool queueing;
+    char apart[64]; /* every thread reads that at each event, and the lock's holder writes these */
     tp_lock lock;
+    int collisions;
+    tp_memory_queue *queues;
     bool enabled;
     uint64_t serial;
     uint64_t backward_serial; /* as of the last release by backward */
@@ -118,6 +123,15 @@ typedef struct {
 
 void tp_ledger_init(tp_ledger *ledger, tp_names *names, tp_timeline *timeline);
 void tp_ledger_destroy(tp_ledger *ledger);
+
+/* Takes the lock, and brings the ledger up to date. */
+void tp_ledger_take(tp_ledger *ledger);
+
+static inline bool tp_ledger_wants_queues(tp_ledger *ledger) { return TP_LOAD(&ledger->queueing); }
+
+/* Does what the two calls for such an event do, in time. `queue` is the calling thread's own, and
+ * null at first. */
+void tp_ledger_post(tp_ledger *ledger, tp_memory_queue **queue, const tp_memory_event *event);
 
 /* Switching off forgets every live block. */
 void tp_ledger_enable(tp_ledger *ledger, bool enabled);

@@ -46,7 +46,7 @@ static void extend(tp_ledger *ledger, tp_ledger_mark *mark, const tp_ledger_mark
 
 bool tp_ledger_mark_init(tp_ledger *ledger, tp_ledger_mark *mark, int64_t now) {
     *mark = (tp_ledger_mark){0};
-    tp_lock_take(&ledger->lock);
+    tp_ledger_take(ledger);
     bool ok = TP_RESERVE(mark->owners, mark->capacity, ledger->count + 1);
     if (ok) {
         mark->older = ledger->newest_mark;
@@ -70,7 +70,7 @@ bool tp_ledger_mark_init(tp_ledger *ledger, tp_ledger_mark *mark, int64_t now) {
 }
 
 void tp_ledger_mark_destroy(tp_ledger *ledger, tp_ledger_mark *mark) {
-    tp_lock_take(&ledger->lock);
+    tp_ledger_take(ledger);
     *(mark->newer ? &mark->newer->older : &ledger->newest_mark) = mark->older;
     if (mark->older) {
         mark->older->newer = mark->newer;
@@ -100,7 +100,7 @@ static void add_owner_rows(tp_ledger *ledger, const tp_owner *owner, const tp_ma
 void tp_ledger_between(tp_ledger *ledger, const tp_ledger_mark *from, const tp_ledger_mark *to,
                        tp_builder *builder, tp_memory_use uses[TP_MAX_DEVICES]) {
     const tp_ledger_mark *highest[TP_MAX_DEVICES];
-    tp_lock_take(&ledger->lock);
+    tp_ledger_take(ledger);
     for (size_t device = 0; device < TP_MAX_DEVICES; device++) {
         uses[device] = (tp_memory_use){ledger->devices[device].used, from->live[device], {0}};
         highest[device] = from;
@@ -125,7 +125,7 @@ void tp_ledger_between(tp_ledger *ledger, const tp_ledger_mark *from, const tp_l
 }
 
 tp_shortage tp_ledger_shortage(tp_ledger *ledger, tp_builder *builder) {
-    tp_lock_take(&ledger->lock);
+    tp_ledger_take(ledger);
     tp_shortage shortage = ledger->confirmed;
     for (size_t index = 0; index < shortage.count; index++) {
         if (ledger->owners[index].device == shortage.device) {

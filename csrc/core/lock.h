@@ -23,8 +23,12 @@ TP_APART __attribute__((unused)) static void tp_lock_await(tp_lock *lock) {
     } while (atomic_exchange_explicit(&lock->held, true, memory_order_acquire));
 }
 
+TP_HOT bool tp_lock_try(tp_lock *lock) {
+    return !atomic_exchange_explicit(&lock->held, true, memory_order_acquire);
+}
+
 TP_HOT void tp_lock_take(tp_lock *lock) {
-    if (TP_UNLIKELY(atomic_exchange_explicit(&lock->held, true, memory_order_acquire))) {
+    if (TP_UNLIKELY(!tp_lock_try(lock))) {
         tp_lock_await(lock);
     }
 }

@@ -335,8 +335,15 @@ static void allocate(int device, uintptr_t address, int64_t bytes) {
     if (may_be_activation && thread->sequence == thread->pass_sequence) {
         follow_autograd(thread); /* only a pass that builds a graph has any */
     }
-    tp_ledger_allocate(&thread->engine->ledger, tp_now(), device, address, bytes,
-                       tp_purpose_of(thread, frame));
+    tp_ledger *ledger = &thread->engine->ledger;
+    tp_purpose purpose = tp_purpose_of(thread, frame);
+    if (TP_UNLIKELY(tp_ledger_wants_queues(ledger))) {
+        tp_ledger_post(ledger, &thread->memory_queue,
+                       &(tp_memory_event){tp_now(), address, bytes, purpose.pass, purpose.node,
+                                          device, (uint8_t)purpose.kind, false});
+    } else {
+        tp_ledger_allocate(ledger, tp_now(), device, address, bytes, purpose);
+    }
     rise(self);
 }
 
@@ -344,16 +351,20 @@ static void allocate(int device, uintptr_t address, int64_t bytes) {
 static void release(int device, uintptr_t address, int64_t bytes) {
     seat *self = sit_quickly();
     tp_engine *engine = self ? self->thread->engine : NULL;
-    const tp_thread *thread = self ? self->thread : NULL;
+    tp_thread *thread = self ? self->thread : NULL;
     if (TP_UNLIKELY(!self)) {
         self = find_seat();
         engine = sit(self);
         thread = engine && self->generation == live.generation ? self->thread : NULL;
     }
-    if (TP_LIKELY(engine)) {
-        tp_ledger_release(&engine->ledger, tp_now(), device, address, bytes,
-                          thread ? thread->top->context.pass : 0,
-                          thread && thread->top->context.backward);
+    uint64_t pass = thread ? thread->top->context.pass : 0;
+    bool in_backward = thread && thread->top->context.backward;
+    if (TP_UNLIKELY(thread && tp_ledger_wants_queues(&engine->ledger))) {
+        tp_ledger_post(
+            &engine->ledger, &thread->memory_queue,
+            &(tp_memory_event){tp_now(), address, bytes, pass, NULL, device, 0, in_backward});
+    } else if (TP_LIKELY(engine)) {
+        tp_ledger_release(&engine->ledger, tp_now(), device, address, bytes, pass, in_backward);
     }
     rise(self);
 }

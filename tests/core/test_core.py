@@ -30,7 +30,9 @@ def built_core(tmp_path_factory):
     return build
 
 
-@pytest.mark.parametrize(("program", "sanitizers"), [*PROGRAMS, ("threads", "thread")])
+@pytest.mark.parametrize(
+    ("program", "sanitizers"), [*PROGRAMS, ("threads", "thread"), ("queues", "thread")]
+)
 def test_in_c(program, sanitizers, built_core, tmp_path):
     wrapped = [f"-Wl,--wrap={name}" for name in ALLOCATORS if program == "shortage"]
     objects = built_core(sanitizers)

@@ -14,14 +14,18 @@ CALL_NS = 170
 INPUTS_NS = 130
 STACK_NS = 110
 LAUNCH_NS = 1700
-# A call costs up to this many times as much where a step's calls do not fit in the cache.
-UNCACHED, UNCACHED_NODES = 2.6, 1000
+# Each costs up to this many times as much where a step's code does not fit in the cache.
+UNCACHED, UNCACHED_NODES, UNCACHED_KERNELS = 2.6, 1000, 16
 RECORD_NS = 1000  # of the GPU, for writing a record's times
 
 
 def _calls(snapshot: Snapshot, *kinds: Kind) -> float:
     table = snapshot.total.table
     return int(table["calls"][np.isin(table["kind"], kinds)].sum()) / snapshot.processes
+
+
+def _crowding(share: float) -> float:
+    return 1 + (UNCACHED - 1) * min(share, 1)
 
 
 def host_cost_us(snapshot: Snapshot) -> float | None:
@@ -31,10 +35,15 @@ def host_cost_us(snapshot: Snapshot) -> float | None:
         return None
     call_ns = CALL_NS + INPUTS_NS * (detail.shapes or detail.flops or detail.memory)
     call_ns += STACK_NS * detail.stacks
-    nodes = np.count_nonzero(snapshot.total.table["cpu_ns"]) / snapshot.processes
-    crowding = 1 + (UNCACHED - 1) * min(nodes / UNCACHED_NODES, 1)
-    cost_ns = crowding * call_ns * _calls(snapshot, Kind.OP, Kind.MARKER, Kind.MODULE, Kind.REGION)
-    cost_ns += LAUNCH_NS * _calls(snapshot, *GPU_KINDS)
+    table = snapshot.total.table
+    nodes = int(np.count_nonzero(table["cpu_ns"])) / snapshot.processes
+    calls = _calls(snapshot, Kind.OP, Kind.MARKER, Kind.MODULE, Kind.REGION)
+    kernels = len(np.unique(table["name"][table["kind"] == Kind.KERNEL]))
+    # A replayed graph is one launch of many kernels.
+    records = _calls(snapshot, *GPU_KINDS)
+    launches = min(records, snapshot.tallies.get("launches", records))
+    cost_ns = calls * call_ns * _crowding(nodes / UNCACHED_NODES)
+    cost_ns += launches * LAUNCH_NS * _crowding(kernels / UNCACHED_KERNELS)
     # The yardstick is timed once, and a busy machine moves it more than it moves these.
     return cost_ns * math.sqrt(max(run.yardstick_ns, 1) / YARDSTICK_NS) / 1e3
 

@@ -83,7 +83,8 @@ def launch_bound(case: Case) -> Finding | None:
     if not len(kernels) or idle.busy_pct >= HOST_BOUND_PCT or starved_us < idle.total_us / 3:
         return None
     median_us = float(np.median(kernels["end"] - kernels["start"])) / 1e3
-    own_us = (host_cost_us(case.snapshot) or 0) / case.steps
+    # The estimate may be twice the truth, and a ceiling must not be too low.
+    own_us = (host_cost_us(case.snapshot) or 0) / (2 * case.steps)
     saves_us = idle.by_cause_us["launch overhead"] - own_us
     if not case.matters(min(saves_us, starved_us - own_us)):
         return None

@@ -124,6 +124,9 @@ def memory_growth(case: Case) -> Finding | None:
         curve, live = snapshot.curves.get(snapshot.main_device), _live_bytes(case)
         if curve is not None and len(curve) and curve["last"][-1] < live[-1] - saves_bytes / 2:
             return None
+        remade = case.per_step(case.table["bytes_allocated"][survivors > 0].sum())
+        if snapshot.unrecorded_steps and remade > HOARDED_STEPS * growth:
+            raise NotCheckedError("a cache grows, and sampling does not see if it is freed")
         message += ", like a cache, which is still held at the end"
         fix = "Drop it when it is no longer needed, or limit its length."
     elif survivors.any():

@@ -1,0 +1,46 @@
+/* Memory events that wait for the ledger, once threads have been seen to fight over its lock.
+ *
+ * Each thread writes a queue of its own, and whoever next takes the lock enters them all in order
+ * of time. An allocation is timed after it happens and a release before, so that order is right for
+ * each address, and every figure comes out as it would have. */
+#ifndef TP_CORE_LEDGER_QUEUES_H
+#define TP_CORE_LEDGER_QUEUES_H
+
+#include "core/tree.h"
+
+enum { TP_QUEUED_EVENTS = 512 };
+
+typedef struct {
+    int64_t time;
+    uintptr_t address;
+    int64_t bytes;
+    uint64_t pass;
+    tp_node *node; /* null for a release */
+    int32_t device;
+    uint8_t kind;
+    bool in_backward;
+} tp_memory_event;
+
+typedef struct tp_memory_queue {
+    _Atomic uint64_t written;
+    uint64_t known_entered;
+    _Alignas(64) _Atomic uint64_t entered;
+    /* Under the ledger's lock. */
+    struct tp_memory_queue *next, *next_waiting;
+    uint64_t cursor, limit;
+    _Alignas(64) tp_memory_event events[TP_QUEUED_EVENTS];
+} tp_memory_queue;
+
+/* Null without memory. */
+tp_memory_queue *tp_memory_queue_new(tp_memory_queue **list);
+void tp_memory_queues_free(tp_memory_queue *list);
+
+/* Returns how many events may now be waiting, or 0 if there was no room for this one. */
+size_t tp_memory_queue_push(tp_memory_queue *queue, const tp_memory_event *event);
+
+/* One thread at a time. Every event that was pushed before the call is entered. */
+void tp_memory_queues_drain(tp_memory_queue *list,
+                            void (*enter)(void *ledger, const tp_memory_event *event),
+                            void *ledger);
+
+#endif
