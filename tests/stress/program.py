@@ -120,7 +120,7 @@ class Stress:
         path = self.folder / str(threading.get_ident())
         profile.save(path)
         assert load(path).summary == profile.summary
-        if profile.rows() and chance.random() < 0.5:
+        if profile.summary.peak_bytes and chance.random() < 0.5:
             chance.choice([assert_rows_add_up, str])(profile)
 
     def do_count_exactly(self, chance):
