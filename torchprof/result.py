@@ -3,7 +3,6 @@
 import dataclasses
 import warnings
 from collections.abc import Iterable, Mapping
-from functools import cached_property
 from typing import Any
 
 from torchprof.analysis import comparison
@@ -17,6 +16,7 @@ from torchprof.analysis.rows import Row, rows
 from torchprof.analysis.slow_steps import slow_steps
 from torchprof.analysis.summary import Step, Summary, steps, summarize, without_warmup
 from torchprof.data import loading, tprof
+from torchprof.data.cached import cached_property
 from torchprof.data.files import PathLike
 from torchprof.data.snapshot import Snapshot
 from torchprof.views import chrome, stacks, terminal

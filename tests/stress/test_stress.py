@@ -1,6 +1,9 @@
+import os
 import resource
+import signal
 import tempfile
 import threading
+from dataclasses import replace
 
 import pytest
 import torch
@@ -12,6 +15,8 @@ from tests.stress.sanitized import ADDRESS, THREAD, run_module
 from tests.stress.traces_left import traces_left, wait_for
 from tests.support import by, isolated
 from torchprof import Profiler
+from torchprof.data import snapshot as snapshots
+from torchprof.data.snapshot import Run
 
 # ruff: noqa: F811
 
@@ -97,3 +102,24 @@ def test_samplers_that_stop_in_the_order_of_their_starts_leave_nothing():
         for sampler in samplers:
             act(sampler)
     wait_for(before)
+
+
+@isolated
+def test_a_child_records_though_it_was_forked_while_a_thread_read_a_profile():
+    class Slow(tuple):
+        def __len__(self):
+            reading.set()
+            forked.wait()
+            return 1
+
+    reading, forked, blank = threading.Event(), threading.Event(), snapshots.empty(Run())
+    threading.Thread(target=lambda: replace(blank, parts=Slow(blank.parts)).total).start()
+    reading.wait()
+    if not (child := os.fork()):
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        signal.alarm(60)
+        with Profiler() as profiler:
+            torch.ones(1)
+        os._exit(not profiler.profile.summary.op_calls)
+    forked.set()
+    assert os.waitpid(child, 0)[1] == 0

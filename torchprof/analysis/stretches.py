@@ -3,12 +3,12 @@
 from collections import deque
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
 
 from torchprof import _core
+from torchprof.data.cached import cached_property
 from torchprof.data.snapshot import Snapshot
 from torchprof.data.table import Integers, Kind
 from torchprof.data.timeline import BLOCK_EVENTS, EVENT, Events, Piece, is_gpu_work

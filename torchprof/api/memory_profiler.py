@@ -194,8 +194,9 @@ class GPUMemoryProfiler(_core.RegionLog):
     def stop_monitoring(self) -> None:
         if self._monitor is not None:
             (thread, stopping), self._monitor = self._monitor, None
-            stopping.set()
-            thread.join()
+            if thread.is_alive():  # in a forked child it is not, and may have held the event's lock
+                stopping.set()
+                thread.join()
 
     def __enter__(self) -> Self:
         return self

@@ -1,7 +1,6 @@
 """Reads an engine's recording, of a running program or of a trace, into a snapshot's fields."""
 
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -9,6 +8,7 @@ from numpy.typing import NDArray
 
 from torchprof import _core
 from torchprof.data import table as tables
+from torchprof.data.cached import cached_property
 from torchprof.data.communication import Communication, Raw, from_engine
 from torchprof.data.snapshot import CURVE_POINT, STEP, MemoryUse, Part, Place, Run, Shortage, fold
 from torchprof.data.table import PHASES, Table

@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from typing import Literal, TypeAlias
 
 import msgspec
@@ -12,6 +11,7 @@ from numpy.typing import NDArray
 
 from torchprof import _core
 from torchprof.data import table as tables
+from torchprof.data.cached import cached_property
 from torchprof.data.communication import Communication
 from torchprof.data.sampling import STEP_TIME, Sampling
 from torchprof.data.slow_steps import SlowStep, slowest

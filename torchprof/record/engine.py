@@ -327,6 +327,7 @@ class Engine:
         self._forked_from_cuda = self._forked_from_cuda or self.cuda_ready
         self.cuda_ready = self._gpu_memory_on = self.collector.attached = False
         self.spill = None
+        self.modules.on_fork_in_child()
         self._undo.close()
 
 

@@ -121,6 +121,9 @@ class Modules:
         patch(undo, torch.autograd, "_engine_run_backward", _core.as_backward)
         OPTIMIZER_STEPS.listen(undo, self._after_step)
 
+    def on_fork_in_child(self) -> None:
+        self._naming = threading.RLock()
+
     def _name_again(self) -> None:
         roots = {name: reference() for name, reference in self._root_names.items()}
         ids = {id(root) for root in roots.values()}

@@ -65,7 +65,8 @@ class OnDemandRecording:
         with ENGINE.turn():
             if self._recording and self._disarm and self._disarm(quiet_ns):
                 recording, self._recording, self._disarm = self._recording, None, None
-                self._closed.set()
+                if recording.is_open():  # in a forked child, the event's lock may be held for good
+                    self._closed.set()
                 with self.losses:
                     self._finished = self._plus(recording.close(wait))
 

@@ -1,7 +1,6 @@
 """A profile as the checks see it: per step, with each node's module and operator at hand."""
 
 import re
-from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,6 +10,7 @@ from torchprof.analysis import roofline
 from torchprof.analysis.findings.finding import SMALLEST_SHARE, NotCheckedError
 from torchprof.analysis.idle import Idle, idle
 from torchprof.analysis.stretches import nearest
+from torchprof.data.cached import cached_property
 from torchprof.data.snapshot import Snapshot
 from torchprof.data.table import CPU, PHASES, Integers, Kind
 
