@@ -8,7 +8,15 @@ import pytest
 
 from tests.support import ROOT, isolated
 
-API_PAGES = ("one-call", "recording", "regions", "reading", "from-torch-profiler", "leaving-it-on")
+API_PAGES = (
+    "one-call",
+    "recording",
+    "regions",
+    "reading",
+    "from-torch-profiler",
+    "leaving-it-on",
+    "findings",
+)
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 

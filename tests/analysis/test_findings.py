@@ -149,6 +149,16 @@ def test_a_leak_counts_though_the_end_of_the_program_frees_it():
     assert found(profiler.profile, "memory-growth").where.endswith(" in Linear")
 
 
+@pytest.mark.filterwarnings("ignore:.*too short to pay")
+def test_sampling_on_the_cpu_does_not_pass_for_a_check_on_leaks():
+    step = plants.memory_growth(False)
+    with Profiler(max_overhead_pct=50) as profiler:
+        for _ in range(60):
+            step()
+            profiler.step()
+    assert "memory-growth" in review(profiler.profile._snapshot).not_checked
+
+
 def test_a_frozen_model_saves_nothing_for_backward():
     model, batch = plants.blocks()
     model.requires_grad_(False)

@@ -5,7 +5,6 @@ import os
 import platform
 import sys
 import time
-import timeit
 from pathlib import Path
 
 import torch
@@ -32,7 +31,14 @@ def rank_and_world_size() -> tuple[int, int] | tuple[None, None]:
 
 @functools.cache
 def _yardstick_ns() -> int:
-    return int(1e9 * min(timeit.repeat("for i in range(1000): str(i)", number=1, repeat=9)))
+    """Not by timeit, which switches the program's garbage collector off and on."""
+    times = []
+    for _ in range(9):
+        start = time.perf_counter_ns()
+        for number in range(1000):
+            str(number)
+        times.append(time.perf_counter_ns() - start)
+    return min(times)
 
 
 @functools.cache

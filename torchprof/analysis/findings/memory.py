@@ -109,6 +109,8 @@ def memory_growth(case: Case) -> Finding | None:
     snapshot = case.snapshot
     if len(snapshot.steps) < FEWEST_GROWING_STEPS:
         raise NotCheckedError(f"under {FEWEST_GROWING_STEPS} steps")
+    if snapshot.sampling and snapshot.main_device == CPU:
+        raise NotCheckedError("sampling does not see the CPU's older tensors")
     growth = _growth_per_step(case)
     steps = snapshot.warmup_steps + snapshot.total.steps + snapshot.unrecorded_steps
     saves_bytes = min(round(growth * steps), case.peak_bytes)
