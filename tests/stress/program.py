@@ -195,10 +195,13 @@ class Stress:
         if UNDER_TSAN:
             return
         if child := os.fork():
-            assert os.waitpid(child, 0)[1] == 0
+            deadline = threading.Timer(60, os.kill, (child, signal.SIGKILL))
+            deadline.start()
+            status = os.waitpid(child, 0)[1]
+            deadline.cancel()
+            assert status == 0
             return
         try:
-            signal.alarm(120)
             calls = self.gpu and self.gpu.state.calls
             for profiler in self.profilers[: chance.randrange(PROFILERS)]:
                 profiler.step(), profiler.stop(), profiler.profile

@@ -1,3 +1,4 @@
+import ctypes
 import os
 import resource
 import signal
@@ -17,6 +18,7 @@ from tests.support import by, isolated
 from torchprof import Profiler
 from torchprof.data import snapshot as snapshots
 from torchprof.data.snapshot import Run
+from torchprof.record.engine import ENGINE
 
 # ruff: noqa: F811
 
@@ -121,5 +123,24 @@ def test_a_child_records_though_it_was_forked_while_a_thread_read_a_profile():
         with Profiler() as profiler:
             torch.ones(1)
         os._exit(not profiler.profile.summary.op_calls)
+    forked.set()
+    assert os.waitpid(child, 0)[1] == 0
+
+
+@isolated
+def test_a_child_takes_a_turn_before_our_handler_of_the_fork_has_run():
+    def hold_turn():
+        with ENGINE.turn():
+            taken.set()
+            forked.wait()
+
+    taken, forked = threading.Event(), threading.Event()
+    threading.Thread(target=hold_turn).start()
+    taken.wait()
+    if not (child := ctypes.PyDLL(None).fork()):  # which runs none of Python's handlers
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        signal.alarm(60)
+        with ENGINE.turn():
+            os._exit(0)
     forked.set()
     assert os.waitpid(child, 0)[1] == 0

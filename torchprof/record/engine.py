@@ -69,6 +69,7 @@ class Engine:
     def __init__(self) -> None:
         self._lock = threading.RLock()
         self._turns = 0
+        self._process = os.getpid()
         self._holds: list[Hold] = []
         self._undo = ExitStack()
         self._watching_cuda = False
@@ -86,6 +87,7 @@ class Engine:
     @contextmanager
     def turn(self) -> Iterator[None]:
         """Whoever starts, reads or stops a recording has the engine to themselves."""
+        self._on_fork_in_child()  # another handler of the fork may run Python before ours does
         nested = self._turns and self._lock._is_owned()  # type: ignore[attr-defined]
         with nullcontext() if nested else signals.deferred(), self._lock:
             self._turns += 1
@@ -323,6 +325,9 @@ class Engine:
 
     def _on_fork_in_child(self) -> None:
         """The C engine has abandoned itself. Removing torch's callbacks would take a lock."""
+        if self._process == os.getpid():
+            return
+        self._process = os.getpid()
         self._lock, self._turns, self._holds = threading.RLock(), 0, []
         self._forked_from_cuda = self._forked_from_cuda or self.cuda_ready
         self.cuda_ready = self._gpu_memory_on = self.collector.attached = False
