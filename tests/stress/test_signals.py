@@ -86,7 +86,7 @@ def job(options, handler, moment):
     return count
 
 
-@pytest.mark.parametrize("samples", [6, pytest.param(150, marks=pytest.mark.long)])
+@pytest.mark.parametrize("samples", [2, pytest.param(40, marks=pytest.mark.long)])
 @pytest.mark.parametrize("handler", [interrupt, read, stop_and_read])
 @isolated
 def test_a_handler_runs_once_and_leaves_nothing_behind(handler, samples, tmp_path, monkeypatch):

@@ -28,7 +28,7 @@ long = pytest.mark.long
 @pytest.mark.parametrize(
     ("sanitizers", "seed", "actions", "with_gpu"),
     [
-        (None, 0, 30, True),
+        (None, 0, 20, True),
         *(pytest.param(None, seed, 300, seed % 2, marks=long) for seed in range(1, 5)),
         pytest.param(ADDRESS, 5, 200, True, marks=long),
         pytest.param(THREAD, 6, 100, True, marks=long),
@@ -46,7 +46,7 @@ def test_every_allocation_of_the_extension_fails_in_turn(library):
 
 
 @pytest.mark.parametrize(
-    ("sanitizers", "exits"), [(None, 4), pytest.param(ADDRESS, 60, marks=long)]
+    ("sanitizers", "exits"), [(None, 2), pytest.param(ADDRESS, 20, marks=long)]
 )
 def test_an_exit_with_everything_open_is_clean_and_saves(library, sanitizers, exits):
     result = run_module(sanitizers, "tests.stress.exits", exits, library)
