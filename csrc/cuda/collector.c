@@ -148,9 +148,11 @@ static bool enable_callback(CUpti_CallbackDomain domain, uint32_t id, tp_problem
 static bool enable_callbacks(tp_problem *problem) {
     for (uint32_t id = 1; id < TP_API_IDS; id++) {
         const char *name = tp_api_name(CUPTI_CB_DOMAIN_DRIVER_API, id);
-        collector.api_classes[id] = (uint8_t)(name ? tp_classify_api(name) : TP_API_IGNORED);
-        if (collector.api_classes[id] != TP_API_IGNORED &&
-            !enable_callback(CUPTI_CB_DOMAIN_DRIVER_API, id, problem)) {
+        uint8_t class = (uint8_t)(name ? tp_classify_api(name) : TP_API_IGNORED);
+        if (collector.api_classes[id] != class) {
+            collector.api_classes[id] = class; /* a callback of the last attach may be reading it */
+        }
+        if (class != TP_API_IGNORED && !enable_callback(CUPTI_CB_DOMAIN_DRIVER_API, id, problem)) {
             return false;
         }
     }

@@ -166,13 +166,16 @@ uint32_t standin_call(const char *name, uint64_t graph_node) {
                               .returnValue = result,
                               .start = standin_time(),
                               .correlationId = data.correlationId};
-    if (subscriber && callback_enabled[id]) {
-        subscriber(NULL, CUPTI_CB_DOMAIN_DRIVER_API, id, &data);
+    pthread_mutex_lock(&lock);
+    CUpti_CallbackFunc callback = callback_enabled[id] ? subscriber : NULL;
+    pthread_mutex_unlock(&lock);
+    if (callback) {
+        callback(NULL, CUPTI_CB_DOMAIN_DRIVER_API, id, &data);
         if (graph_node) {
             standin_graph_node(graph_node, 0);
         }
         data.callbackSite = CUPTI_API_EXIT;
-        subscriber(NULL, CUPTI_CB_DOMAIN_DRIVER_API, id, &data);
+        callback(NULL, CUPTI_CB_DOMAIN_DRIVER_API, id, &data);
     }
     if (call_recorded[id] && pushed_count) {
         CUpti_ActivityExternalCorrelation pair = {.kind = CUPTI_ACTIVITY_KIND_EXTERNAL_CORRELATION,
@@ -290,7 +293,9 @@ CUptiResult cuptiEnableCallback(uint32_t enable, CUpti_SubscriberHandle handle,
     MAY_FAIL(CUPTI_ERROR_UNKNOWN);
     (void)handle;
     if (domain == CUPTI_CB_DOMAIN_DRIVER_API) {
+        pthread_mutex_lock(&lock);
         callback_enabled[id] = enable;
+        pthread_mutex_unlock(&lock);
     }
     return CUPTI_SUCCESS;
 }

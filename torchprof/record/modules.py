@@ -188,7 +188,8 @@ class Modules:
 
     def _after_step(self, optimizer: Optimizer) -> None:
         if optimizer not in self._optimizers:
-            self._optimizers.add(optimizer)
+            with self._naming:
+                self._optimizers.add(optimizer)
             self.identify_tensors()
         _core.optimizer_stepped(optimizer)
 
@@ -197,6 +198,8 @@ class Modules:
         if not self.with_memory or sys.is_finalizing():
             return
         paths: dict[int, str] = {}
+        with self._naming:  # another thread may add one
+            optimizers = list(self._optimizers)
         with torch._C.DisableTorchFunction():
             for root in self.roots():
                 for module, _ in _walk(root, "", lambda _: False):
@@ -204,7 +207,7 @@ class Modules:
                     _identify_own_tensors(module, path)
                     for parameter in module._parameters.values():
                         paths.setdefault(id(parameter), path)
-            for optimizer in list(self._optimizers):
+            for optimizer in optimizers:
                 for parameter, state in list(getattr(optimizer, "state", {}).items()):
                     if isinstance(state, dict):
                         _identify(
