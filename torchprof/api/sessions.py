@@ -61,7 +61,7 @@ class MemoryProfiler:
         try:
             document: dict[str, Any] = json.loads(Path(filename).read_bytes())
             msgspec.convert(document, _SavedResults)
-        except (OSError, ValueError, RecursionError) as error:
+        except (OSError, ValueError, RecursionError, msgspec.DecodeError) as error:
             raise ProfileFileError(f"cannot read {filename} as saved results: {error}") from None
         return document
 

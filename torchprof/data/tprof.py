@@ -298,7 +298,7 @@ def _reading(path: PathLike, read: Callable[[zipfile.ZipFile], Read]) -> Read:
         cause = error.strerror or str(error)
     except (zipfile.BadZipFile, zlib.error, EOFError):
         cause = "it is empty, cut short, damaged, or not a .tprof file"
-    except (ValueError, OverflowError, RuntimeError) as error:  # zipfile's and msgspec's too
+    except (ValueError, OverflowError, RuntimeError, msgspec.DecodeError) as error:
         cause = str(error)
     raise ProfileFileError(f"cannot read {path}: {cause}")
 
