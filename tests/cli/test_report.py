@@ -105,3 +105,10 @@ def test_a_name_that_the_terminal_cannot_encode_is_spelled_out(tmp_path):
         "-m", "torchprof", "report", "named.tprof", cwd=tmp_path, PYTHONIOENCODING="ascii"
     )
     assert (result.returncode, result.stdout.split()[1]) == (0, "\\u65e5")
+
+
+def test_the_page_of_a_pattern_replaces_an_older_page(saved, tmp_path, capsys):
+    page = tmp_path / "page.html"
+    page.write_text("older")
+    cli(capsys, "report", tmp_path / "*.tprof", "--html", page)
+    assert content_of(page.read_text("utf-8"))["summary"]["flops"] in (3 * FLOPS, 4 * FLOPS)

@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 from torchprof.cli.messages import say, warnings_as_lines
+from torchprof.data.files import printable_name, same_file
 
 
 def _steps(text: str) -> slice:
@@ -26,7 +27,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def _write_table(options: argparse.Namespace) -> None:
     """Rank by rank, since a merged profile of many does not tell them all apart."""
     from torchprof.data import loading
-    from torchprof.data.files import printable_name
     from torchprof.views import flat
 
     job = loading.Job(options.path) if loading.is_job(options.path) else None
@@ -46,8 +46,7 @@ def main(options: argparse.Namespace) -> int:
 
     if options.steps and options.format != "chrome":
         raise ValueError("--steps needs --format chrome: the other formats hold sums of all steps")
-    output = Path(options.output)
-    if output.exists() and Path(options.path).exists() and output.samefile(options.path):
+    if same_file(options.output, options.path):
         raise ValueError(f"{options.output} is the profile itself; name another file with -o")
     if options.format == "chrome":
         load(options.path).export_chrome_trace(options.output, options.steps)

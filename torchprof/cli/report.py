@@ -5,9 +5,9 @@ Warm-up steps are left out.
 
 import argparse
 import json
-from pathlib import Path
 
 from torchprof.cli.messages import warnings_as_lines
+from torchprof.data.files import same_file
 
 
 def _keys(text: str) -> list[str]:
@@ -61,7 +61,7 @@ def main(options: argparse.Namespace) -> int:
         raise ValueError("--html writes the whole report, so it takes no --by, --where or --json")
     profile = load(options.path)
     if options.html is not None:
-        if Path(options.html).exists() and Path(options.html).samefile(options.path):
+        if same_file(options.html, options.path):
             raise ValueError(f"{options.html} is the profile itself; name another file with --html")
         profile.export_html(options.html)
         return 0

@@ -74,3 +74,8 @@ def replacing(path: PathLike, durable: bool = False) -> Iterator[BinaryIO]:
 def printable_name(path: PathLike) -> str:
     """A file's name need not be UTF-8, and a profile's text must be."""
     return os.fsencode(path).decode(errors="replace")
+
+
+def same_file(one: PathLike, other: PathLike) -> bool:
+    """Either may be missing, as a new file or a pattern is."""
+    return Path(one).exists() and Path(other).exists() and Path(one).samefile(other)
