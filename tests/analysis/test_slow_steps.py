@@ -9,8 +9,9 @@ from torch import nn
 from tests.cuda.standin import StandIn
 from tests.cuda.test_collector import Calling, library  # noqa: F401
 from tests.support import isolated, small_model
-from torchprof import Profiler, load
+from torchprof import Profile, Profiler, load
 from torchprof.analysis.slow_steps import slow_steps
+from torchprof.data.sampling import STEP_TIME
 from torchprof.views.steps import sentences
 
 STALL_S = 0.25
@@ -57,7 +58,7 @@ def test_each_slow_step_names_what_grew(tmp_path):
     assert step_number(profile, 70).outside_time_us == pytest.approx(slept[70], rel=0.2)
     extra_calls = {place.op: place.extra_calls for place in step_number(profile, 90).places}
     assert extra_calls["aten::neg_"] == pytest.approx(29_999)
-    text = " ".join(sentences(profile._snapshot))
+    text = " ".join(sentences(profile._snapshot, 3))
     assert "more in ModuleDict.odd\\n (forward)" in text
     assert "more outside modules and operators" in text
 
@@ -111,9 +112,19 @@ def test_even_steps_have_no_sentence_and_a_pause_has_its_own():
     (kept,) = [step for step in snapshot.slow_steps if step.index == 8]
 
     def said(**changes):
-        return sentences(replace(snapshot, steps=steps, slow_steps=(replace(kept, **changes),)))
+        return sentences(replace(snapshot, steps=steps, slow_steps=(replace(kept, **changes),)), 3)
 
     assert said(wall_ns=14_000_000) == []
     assert said(wall_ns=50_000_000, gc_ns=39_000_000) == [
         "Step 8 took 50.0 ms, against 10.0 ms as a rule: 39.0 ms collecting garbage."
     ]
+
+    # Slower steps between sampling's windows do not crowd out the one that has a cause.
+    times = np.zeros(100, STEP_TIME)
+    times["index"], times["end"] = 20 + np.arange(100), 10**7
+    times["end"][:3] = 10**9
+    paused = replace(kept, wall_ns=50_000_000, gc_ns=39_000_000)
+    sampled = replace(snapshot, steps=steps, slow_steps=(paused,), step_times=times)
+    report = " ".join(str(Profile(sampled)).split())
+    assert "it fell between windows" in report
+    assert "39.0 ms collecting garbage" in report

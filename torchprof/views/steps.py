@@ -7,7 +7,6 @@ from torchprof.analysis.summary import sampling_overhead_pct
 from torchprof.data.snapshot import Snapshot
 from torchprof.views import text
 
-MOST_SENTENCES = 3
 NOTABLE_SHARE = 0.25  # of a step's extra time
 
 
@@ -46,10 +45,10 @@ def _sentence(step: SlowStep) -> str:
     return text.printable(f"Step {step.index:,} took {times} as a rule: {cause}.")
 
 
-def sentences(snapshot: Snapshot) -> list[str]:
+def sentences(snapshot: Snapshot, most: int) -> list[str]:
     """Empty if no step stands out."""
     steps = slow_steps(snapshot)
-    shown = steps[:MOST_SENTENCES]
+    shown = steps[:most]
     explained = next((step for step in steps if step.recorded), None)
     if explained and not any(step.recorded for step in shown):
         shown[-1] = explained

@@ -297,7 +297,7 @@ def render(snapshot: Snapshot) -> str:
     sections = [
         list(report.title(warmup_us)),
         [render_out_of_memory(oom)] if oom else [],
-        [*report.headline(), *map(text.wrapped, steps.sentences(snapshot)[:SLOW_STEP_LINES])],
+        [*report.headline(), *map(text.wrapped, steps.sentences(snapshot, SLOW_STEP_LINES))],
         list(advice.findings(report.review)),
         list(report.phases()),
         [ranks.render(snapshot, text.width())],
