@@ -14,6 +14,7 @@ import torchprof
 from tests.api.sampled import advance
 from tests.browser.report import VIEWS, cells
 from tests.data import traces
+from tests.ranks.jobs import write_job
 from tests.support import ROOT
 from tests.views import pages
 
@@ -157,3 +158,10 @@ def test_names_stay_text(report):
 def test_a_trace_of_torch_profiler(report, name):
     folder = os.environ.get("TORCHPROF_SHARED") or pytest.skip("TORCHPROF_SHARED is not set")
     assert "aten::" in read(report, torchprof.load(Path(folder, "traces", name)))["operators"]
+
+
+def test_a_straggler_is_named_once(report, tmp_path):
+    (tmp_path / "job").mkdir()
+    read(report, torchprof.load(write_job(tmp_path / "job", [300, 900])))
+    headings = report.show("summary").locator(".finding h3", has_text="straggler")
+    assert headings.locator("code").text_content() == "rank 1"

@@ -39,14 +39,12 @@ function findingItem(finding) {
   let [view, target] = EVIDENCE[finding.id] ?? ["modules"];
   if (view === "timeline" && !hasTimeline()) [view, target] = ["operators"];
   const module = finding.where && moduleNamedIn(finding.where);
-  const where = [finding.rank != null && `rank ${finding.rank}`, finding.short_where].filter(
-    Boolean,
-  );
+  const where = finding.short_where;
   return el(
     "li.finding",
     el(
       "div",
-      el("h3", finding.id, where.length && el("code", { title: finding.where }, where.join(", "))),
+      el("h3", finding.id, where && el("code", { title: finding.where }, where)),
       el("p", finding.message),
       el("p.fix", finding.fix),
       el(
