@@ -16,7 +16,7 @@ from torchprof.analysis.rows import rows
 from torchprof.analysis.step_timeline import outer_first
 from torchprof.data.snapshot import Snapshot
 from torchprof.data.table import Kind
-from torchprof.data.timeline import EVENT, Events
+from torchprof.data.timeline import Events, joined
 
 EMBEDDING = "aten::embedding"
 TELLING_OPS = (EMBEDDING, "aten::scaled_dot_product_attention", "aten::softmax")
@@ -141,7 +141,7 @@ def _from_timeline(snapshot: Snapshot, telling: list[int]) -> Generation:
             block[(block["kind"] == Kind.MODULE) | np.isin(block["name"], telling)]
             for block in piece.blocks()
         )
-        events = np.concatenate([np.empty(0, EVENT), *blocks])
+        events = joined(blocks)
         forgot = piece.complete_from > piece.start
         for thread in np.unique(events["track"]):
             own = events[events["track"] == thread]

@@ -7,7 +7,7 @@ import numpy as np
 
 from torchprof.data.snapshot import Snapshot
 from torchprof.data.table import Kind
-from torchprof.data.timeline import EVENT, Events, is_gpu_work
+from torchprof.data.timeline import Events, is_gpu_work, joined
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ def _type(name: str, kind: int) -> str:
 def gpu_breakdown(snapshot: Snapshot) -> GpuBreakdown | None:
     """Of the GPU work in the timeline, over all devices; None if there is none."""
     blocks = [block[is_gpu_work(block)] for piece in snapshot.timeline for block in piece.blocks()]
-    events = np.concatenate([np.empty(0, EVENT), *blocks])
+    events = joined(blocks)
     if not len(events):
         return None
     names, first, inverse = np.unique(events["name"], return_index=True, return_inverse=True)

@@ -29,14 +29,19 @@ def gaps(events: Events, strings: Sequence[str], start: int, end: int) -> NDArra
     return np.frombuffer(found, GAP)
 
 
+def by_cause_us(gaps: NDArray[np.void], steps: float = 1) -> dict[str, float]:
+    """The largest first, and none that is 0."""
+    sums = np.bincount(gaps["cause"], gaps["end"] - gaps["start"], len(CAUSES)) / (1e3 * steps)
+    return {CAUSES[index]: float(sums[index]) for index in np.argsort(-sums) if sums[index]}
+
+
 @dataclass(frozen=True)
 class Idle:
     """Times are per step, or in all for a profile without steps."""
 
-    by_cause_us: dict[str, float]  # the largest first, and none that is 0
+    by_cause_us: dict[str, float]
     step_us: float
-    whole_steps: int  # that it rests on; 0 if the timeline has only part of one
-    steps: float
+    steps: float  # that it rests on; a fraction if the timeline has only part of one
     stretches: list[tuple[Stretch, NDArray[np.void]]]  # each with its gaps
 
     @property
@@ -61,6 +66,4 @@ def idle(snapshot: Snapshot) -> Idle | None:
     mean_step_ns = snapshot.total.wall_ns / max(snapshot.total.steps, 1)
     steps = whole_steps or covered_ns / max(mean_step_ns, 1)
     every = np.concatenate([own for _, own in found])
-    sums = np.bincount(every["cause"], every["end"] - every["start"], len(CAUSES)) / (1e3 * steps)
-    by_cause = {CAUSES[index]: float(sums[index]) for index in np.argsort(-sums) if sums[index]}
-    return Idle(by_cause, covered_ns / (1e3 * steps), whole_steps, steps, found)
+    return Idle(by_cause_us(every, steps), covered_ns / (1e3 * steps), steps, found)

@@ -8,7 +8,7 @@ import numpy as np
 from torchprof import _core
 from torchprof.analysis.overhead import overhead_pct
 from torchprof.analysis.rows import groups
-from torchprof.data.snapshot import Snapshot
+from torchprof.data.snapshot import LOSS_TALLIES, Snapshot
 from torchprof.data.table import CPU, GPU_KINDS, OTHER, Kind
 
 _TALLY_NOTES = {
@@ -51,7 +51,7 @@ def _calls_under_other(snapshot: Snapshot, kind: Kind, column: str) -> int:
 
 
 def _lost_records(snapshot: Snapshot) -> int:
-    return sum(snapshot.tallies.get(name, 0) for name in ("dropped_records", "bad_time_records"))
+    return sum(snapshot.tallies.get(name, 0) for name in LOSS_TALLIES)
 
 
 def _launches_without_record(snapshot: Snapshot) -> int:

@@ -5,9 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from torchprof import _core
 from torchprof.data.snapshot import Gpu, Snapshot
-from torchprof.data.table import Table
+from torchprof.data.table import Table, whole_column
 
 
 class Peaks(NamedTuple):
@@ -66,7 +65,7 @@ def least_times(snapshot: Snapshot, card: Peaks) -> Table:
     """The table with other figures, to be grouped as it is: `flops_low` holds the picoseconds
     that a row's FLOPs take at the peak, and `flops_high` is nonzero where that is unknown."""
     run, strings, table = snapshot.run, snapshot.strings, snapshot.total.table.copy()
-    flops = table["flops_high"] * float(1 << _core.LOW_BITS) + table["flops_low"]
+    flops = whole_column(table, "flops")
     rates = np.zeros(len(table))
     worked = np.flatnonzero(flops)
     kinds, inverse = np.unique(table[["name", "dtype"]][worked], return_inverse=True)

@@ -10,7 +10,7 @@ from torchprof.analysis import idle
 from torchprof.analysis.stretches import Stretch, stretches
 from torchprof.data.snapshot import Snapshot
 from torchprof.data.table import Integers, Kind
-from torchprof.data.timeline import EVENT, Events, is_call, is_gpu_work
+from torchprof.data.timeline import Events, is_call, is_gpu_work, joined
 
 MAX_CURVE_POINTS = 1000
 MAX_DEPTH = 40
@@ -53,12 +53,6 @@ def windows(snapshot: Snapshot) -> dict[str, Window]:
     if len(whole) > 1:
         chosen["slowest"] = whole[-1]
     return {name: window for name, window in chosen.items() if len(window.events())}
-
-
-def idle_by_cause_us(gaps: NDArray[np.void]) -> dict[str, float]:
-    """The largest first."""
-    sums = np.bincount(gaps["cause"], gaps["end"] - gaps["start"]) / 1e3
-    return {idle.CAUSES[cause]: float(sums[cause]) for cause in np.argsort(-sums) if sums[cause]}
 
 
 def outer_first(events: Events) -> Events:
@@ -113,7 +107,7 @@ def memory_curve(snapshot: Snapshot, window: Window) -> tuple[Integers, Integers
         for piece in snapshot.timeline
         for block in piece.blocks(window.start, window.end)
     )
-    changes = np.concatenate([np.empty(0, EVENT), *blocks])
+    changes = joined(blocks)
     changes = changes[np.argsort(changes["start"], kind="stable")]
     times, live = changes["start"], changes["value"]
     if len(changes) <= 2 * MAX_CURVE_POINTS:

@@ -11,7 +11,7 @@ from torchprof import _core
 from torchprof.data.cached import cached_property
 from torchprof.data.snapshot import Snapshot
 from torchprof.data.table import Integers, Kind
-from torchprof.data.timeline import BLOCK_EVENTS, EVENT, Events, Piece, is_gpu_work
+from torchprof.data.timeline import BLOCK_EVENTS, Events, Piece, is_gpu_work, joined
 
 MAX_EVENTS = 1 << 19
 MAX_STRETCHES = 32
@@ -96,7 +96,7 @@ def _newest(blocks: Iterable[Events], room: int) -> tuple[Events, int]:
             dropped = kept.popleft()
             count -= len(dropped)
             forgotten_until = max(forgotten_until, int(dropped["end"].max(initial=0)))
-    return np.concatenate([np.empty(0, EVENT), *kept]), forgotten_until
+    return joined(kept), forgotten_until
 
 
 def _stretch(snapshot: Snapshot, piece: Piece, room: int) -> Stretch | None:

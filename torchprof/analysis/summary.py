@@ -186,10 +186,7 @@ def _without_tail(snapshot: Snapshot) -> Snapshot:
     if not long or count < 1 or 2 * last.steps > snapshot.warmup_steps + snapshot.total.steps:
         return snapshot
     if snapshot.processes > 1:  # then the last part has the ranks' peaks, whenever they came
-        peaks = last.table.copy()
-        for column in _core.COLUMNS[_core.COLUMNS.index("calls") : -1]:
-            peaks[column] = 0
-        parts.append(Part(0, 0, peaks, last.memory))
+        parts.append(Part(0, 0, only_peaks(last.table), last.memory))
     kept = snapshot.steps[:count]
     end, with_steps = int(kept["end"][-1]), f", with the last {last.steps:,}" * bool(last.steps)
     return replace(

@@ -4,6 +4,7 @@ import os
 import re
 from pathlib import Path
 
+from torchprof.data.environment import launched_as
 from torchprof.data.files import expand_output
 
 
@@ -20,8 +21,8 @@ def _job_name() -> str:
 
 def default_output(program: str) -> str:
     """Several ranks get a folder, so that one path names them all."""
-    rank, world_size = (os.environ.get(name, "") for name in ("RANK", "WORLD_SIZE"))
-    if rank.isdecimal() and world_size.isdecimal() and int(world_size) > 1:
+    _, world_size = launched_as() or (0, 1)
+    if world_size > 1:
         return f"{program}.{_job_name()}/rank{{rank}}.tprof"
     return f"{program}.{{pid}}.tprof"
 

@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING, Any
 
 from torchprof.cli.launcher import all_ranks, default_output
 from torchprof.cli.messages import say
+from torchprof.data.environment import launched_as
 from torchprof.data.files import expand_output
 
 if TYPE_CHECKING:
@@ -64,9 +65,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _existing_files(pattern: Path) -> dict[Path, int]:
     """Those that this process may come to write, each with the time of its last change."""
-    rank, world_size = (os.environ.get(name, "") for name in ("RANK", "WORLD_SIZE"))
-    if rank.isdecimal() and world_size.isdecimal():
-        paths = [expand_output(pattern, int(rank), among_ranks=int(world_size) > 1)]
+    if launched := launched_as():
+        rank, world_size = launched
+        paths = [expand_output(pattern, rank, among_ranks=world_size > 1)]
     else:  # the program may still join a process group
         any_rank = expand_output(Path(glob.escape(str(pattern))), "[0-9]*", among_ranks=True)
         paths = [expand_output(pattern, 0, among_ranks=False)]

@@ -8,14 +8,11 @@ import msgspec
 import numpy as np
 
 from torchprof import _core
-from torchprof.data.snapshot import MemoryUse, Run, Snapshot, join_strings
-from torchprof.data.table import OTHER, Kind, Table, whole
-from torchprof.data.timeline import EVENT, is_gpu_work
+from torchprof.data.snapshot import LOSS_TALLIES, MemoryUse, Run, Snapshot, join_strings
+from torchprof.data.table import OTHER, Count, Device, Kind, Table, whole
+from torchprof.data.timeline import is_gpu_work, joined
 
 Time: TypeAlias = Annotated[int, msgspec.Meta(ge=-(1 << 61), le=1 << 61)]
-Count: TypeAlias = Annotated[int, msgspec.Meta(ge=0)]
-
-_LOSSES = ("dropped_records", "bad_time_records")
 
 
 class Work(msgspec.Struct, array_like=True):
@@ -37,7 +34,7 @@ class OwnHead(msgspec.Struct):
     unrecorded_steps: Count = 0
     losses: dict[str, Count] = {}  # tallies
     work: list[Work] | None = None
-    memory: dict[Annotated[int, msgspec.Meta(ge=0, le=255)], MemoryUse] = {}
+    memory: dict[Device, MemoryUse] = {}
 
 
 def _work(snapshot: Snapshot) -> list[Work] | None:
@@ -78,7 +75,7 @@ def describe(
         run=snapshot.run,
         windows=tuple((first, last) for first, last in windows if first < last),
         unrecorded_steps=snapshot.unrecorded_steps if is_all else 0,
-        losses={name: n for name, n in snapshot.tallies.items() if name in _LOSSES},
+        losses={name: n for name, n in snapshot.tallies.items() if name in LOSS_TALLIES},
         work=_work(snapshot),
         memory=snapshot.total.memory if is_all else {},
     )
@@ -115,7 +112,7 @@ def _with_work(snapshot: Snapshot, listed: list[Work]) -> Snapshot:
 def _gpu_span_ns(snapshot: Snapshot, window_starts: list[int]) -> int:
     """Without the time between the windows."""
     blocks = [block[is_gpu_work(block)] for block in snapshot.timeline[0].blocks()]
-    work = np.concatenate([np.empty(0, EVENT), *blocks])
+    work = joined(blocks)
     windows = np.searchsorted(window_starts, work["start"], "right")
     keys, group = np.unique(windows << 8 | work["device"], return_inverse=True)
     first, last = np.full(len(keys), np.iinfo(np.int64).max), np.zeros(len(keys), np.int64)

@@ -9,7 +9,6 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from torchprof import _core
 from torchprof.data import matching
 from torchprof.data import table as tables
 from torchprof.data.communication import Communication
@@ -21,10 +20,6 @@ from torchprof.data.table import Integers, Kind, Table
 RANKS_TOLD_APART = 8
 MAX_ROWS = 1 << 18
 LISTED_RUNS = 6
-
-_OTHER_SUMS = [
-    column for column in _core.COLUMNS[_core.COLUMNS.index("calls") :] if column != "bytes_at_peak"
-]
 
 
 def name_runs(runs: Sequence[range]) -> str:
@@ -45,11 +40,9 @@ def _tables(rank: Snapshot, new_ids: Integers) -> list[Table]:
     """Ranks peak in different parts, so the last, which is never warm-up, gets each one's peak.
     Only the bytes of the rank's main device stay."""
     *own, peak = (tables.renamed(part.table, new_ids) for part in (*rank.parts, rank.total))
-    for column in _OTHER_SUMS:
-        peak[column] = 0
     for table in own:
         table["bytes_at_peak"] = 0
-    own[-1] = tables.merge([own[-1], peak]).copy()
+    own[-1] = tables.merge([own[-1], tables.only_peaks(peak)]).copy()
     for table in own:
         elsewhere = (table["kind"] == Kind.MEMORY) & (table["tag"] != rank.main_device)
         table["bytes_allocated"][elsewhere] = table["bytes_at_peak"][elsewhere] = 0

@@ -23,6 +23,7 @@ STEP = tables.integer_fields(
 )
 CURVE_POINT = tables.integer_fields(("time", "highest", "last", "reserved"))
 
+LOSS_TALLIES = ("dropped_records", "bad_time_records")
 TimelineMode: TypeAlias = Literal["off", "recent", "full"]
 
 
@@ -282,7 +283,7 @@ def fold(table: Table, detail: Detail) -> Table:
     if not detail.gpu:
         on_gpu = np.isin(table["kind"], tables.GPU_KINDS)
         dropped |= on_gpu
-        for column in _core.COLUMNS[_core.COLUMNS.index("calls") :]:
+        for column in tables.SUM_COLUMNS:
             table[column][on_gpu] = 0
     if not detail.ops:
         dropped |= table["kind"] == Kind.OP

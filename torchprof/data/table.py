@@ -2,8 +2,9 @@
 
 from collections.abc import Iterable, Sequence
 from enum import IntEnum
-from typing import TypeAlias
+from typing import Annotated, TypeAlias
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
@@ -12,6 +13,8 @@ from torchprof import _core
 Table: TypeAlias = NDArray[np.void]
 Groups: TypeAlias = NDArray[np.void]
 Integers: TypeAlias = NDArray[np.int64]
+Count: TypeAlias = Annotated[int, msgspec.Meta(ge=0)]
+Device: TypeAlias = Annotated[int, msgspec.Meta(ge=0, le=255)]
 
 
 def integer_fields(names: Iterable[str]) -> np.dtype[np.void]:
@@ -20,6 +23,7 @@ def integer_fields(names: Iterable[str]) -> np.dtype[np.void]:
 
 ROW = integer_fields(_core.COLUMNS)
 STRING_COLUMNS = ("name", "shapes", "dtype", "stack", "line")
+SUM_COLUMNS = _core.COLUMNS[_core.COLUMNS.index("calls") :]
 _FIGURES = integer_fields(_core.FIGURES)
 GROUP = np.dtype(
     [
@@ -64,6 +68,21 @@ def from_bytes(rows: bytes) -> Table:
 def whole(low: int, high: int) -> int:
     """Joins the two sums that FLOPs and bytes moved are kept in."""
     return (high << _core.LOW_BITS) + low
+
+
+def whole_column(table: Table, name: str) -> NDArray[np.float64]:
+    """Likewise for each row's "flops" or "moved", rounded to floats."""
+    joined: NDArray[np.float64] = np.ldexp(table[f"{name}_high"].astype(float), _core.LOW_BITS)
+    joined += table[f"{name}_low"]
+    return joined
+
+
+def only_peaks(table: Table) -> Table:
+    """With no figure but the bytes at the peak."""
+    table = table.copy()
+    for column in set(SUM_COLUMNS) - {"bytes_at_peak"}:
+        table[column] = 0
+    return table
 
 
 def merge(tables: Sequence[Table]) -> Table:

@@ -3,7 +3,7 @@
 import os
 import tempfile
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
@@ -39,6 +39,10 @@ def is_call(events: Events) -> NDArray[np.bool_]:
 
 def is_gpu_work(events: Events) -> NDArray[np.bool_]:
     return np.isin(events["kind"], GPU_KINDS)
+
+
+def joined(blocks: Iterable[Events]) -> Events:
+    return np.concatenate([np.empty(0, EVENT), *blocks])
 
 
 class Spill:
@@ -94,9 +98,10 @@ class Piece:
         of a loaded trace may have none, and then has the link 0."""
         start = max(self.complete_from, self.start if start is None else start)
         end = self.end if end is None else min(end, self.end)
-        launched = self._launched(start, end) if start < end else None
-        for block in self._stored() if launched is not None else ():
-            assert launched is not None
+        if start >= end:
+            return
+        launched = self._launched(start, end)
+        for block in self._stored():
             link = block["link"].astype(np.int64)
             first = np.where(block["kind"] == Kind.LAUNCH, block["start"], block["end"])
             on_gpu = is_gpu_work(block)

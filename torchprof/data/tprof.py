@@ -26,8 +26,8 @@ from torchprof.data.snapshot import (
     Shortage,
     Snapshot,
 )
-from torchprof.data.table import Table
-from torchprof.data.timeline import BLOCK_EVENTS, EVENT, Events, Piece
+from torchprof.data.table import Count, Device, Table
+from torchprof.data.timeline import BLOCK_EVENTS, EVENT, Events, Piece, joined
 from torchprof.data.validation import check_events, check_strings, checked
 
 VERSION = 1
@@ -37,8 +37,6 @@ MAX_EVENTS = 1 << 30
 
 Read = TypeVar("Read")
 Columns: TypeAlias = dict[str, list[int]]
-Count: TypeAlias = Annotated[int, msgspec.Meta(ge=0)]
-Device: TypeAlias = Annotated[int, msgspec.Meta(ge=0, le=255)]
 
 
 class _Header(msgspec.Struct):
@@ -110,6 +108,10 @@ def _to_columns(rows: NDArray[np.void]) -> Columns:
     return {name: rows[name].tolist() for name in rows.dtype.names or ()}
 
 
+def _request(s: Shortage | _Shortage) -> tuple[int, int, int, int, int, Place]:
+    return s.time, s.device, s.request_bytes, s.allocated_bytes, s.reserved_bytes, s.place
+
+
 def _write_piece(archive: zipfile.ZipFile, index: int, piece: Piece) -> _Piece:
     saved = _Piece(piece.start, piece.end, piece.complete_from, [])
     for block in piece.blocks():
@@ -138,15 +140,7 @@ def _to_document(snapshot: Snapshot, pieces: list[_Piece]) -> _Document:
         notes=snapshot.notes,
         shortage=None
         if shortage is None
-        else _Shortage(
-            shortage.time,
-            shortage.device,
-            shortage.request_bytes,
-            shortage.allocated_bytes,
-            shortage.reserved_bytes,
-            shortage.place,
-            _to_columns(shortage.table),
-        ),
+        else _Shortage(*_request(shortage), _to_columns(shortage.table)),
         timeline=pieces,
         communication=snapshot.communication,
         slow_steps=[
@@ -225,7 +219,7 @@ def _read_timeline(archive: zipfile.ZipFile, document: _Document) -> Iterator[Pi
         window = saved.start, saved.end, saved.complete_from
         blocks = _read_blocks(archive, index, saved, document.strings)
         if spill is None:
-            yield Piece(*window, np.concatenate([np.empty(0, EVENT), *blocks]))
+            yield Piece(*window, joined(blocks))
             continue
         for block in blocks:
             spill.append(block)
@@ -273,15 +267,7 @@ def _read_snapshot(archive: zipfile.ZipFile, with_timeline: bool) -> Snapshot:
         notes=document.notes,
         shortage=None
         if shortage is None
-        else Shortage(
-            shortage.time,
-            shortage.device,
-            shortage.request_bytes,
-            shortage.allocated_bytes,
-            shortage.reserved_bytes,
-            shortage.place,
-            _read_table(shortage.nodes, strings),
-        ),
+        else Shortage(*_request(shortage), _read_table(shortage.nodes, strings)),
         timeline=tuple(_read_timeline(archive, document)) if with_timeline else (),
         communication=document.communication,
         slow_steps=tuple(_read_slow_step(saved, strings) for saved in document.slow_steps),

@@ -10,14 +10,12 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from torchprof import _core
 from torchprof.data.communication import Communication
 from torchprof.data.snapshot import Snapshot
-from torchprof.data.table import GPU_KINDS, PHASES, Kind, Table
+from torchprof.data.table import GPU_KINDS, PHASES, SUM_COLUMNS, Kind, Table
 from torchprof.data.timeline import Events, is_call
 
 LIMIT = 1 << 62  # 146 years, in nanoseconds
-_SUMS = _core.COLUMNS[_core.COLUMNS.index("calls") :]
 _SIGNED = {"unix_offset_ns", "pid", "overlap_ns", "reserved", "reserved_bytes"}
 _PLAIN_SHAPES = re.compile(r"[][0-9, ]+")
 _WRAPPING = {"bytes_allocated"}  # months of a busy GPU outgrow it
@@ -68,7 +66,7 @@ def _integers(name: str, value: object) -> Iterator[tuple[str, int]]:
 
 def _check_table(table: Table) -> None:
     _require(len(table), "a table of nodes is empty")
-    _sums("a node", table, _SUMS)
+    _sums("a node", table, SUM_COLUMNS)
     held = table["bytes_at_peak"][table["kind"] != Kind.MEMORY]
     _require(not held.any(), "a node that is no memory holds bytes")
     on_device = np.isin(table["kind"], (*GPU_KINDS, Kind.MEMORY))

@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 
 from torchprof import _core
+from torchprof.data.environment import launched_as
 from torchprof.data.snapshot import Detail, Gpu, Run
 from torchprof.record import compilation
 from torchprof.version import __version__
@@ -23,10 +24,7 @@ def rank_and_world_size() -> tuple[int, int] | tuple[None, None]:
     """Without a collective. A launcher's variables serve before the process group exists."""
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         return torch.distributed.get_rank(), torch.distributed.get_world_size()
-    rank, world_size = (os.environ.get(name, "") for name in ("RANK", "WORLD_SIZE"))
-    if rank.isdecimal() and world_size.isdecimal():
-        return int(rank), int(world_size)
-    return None, None
+    return launched_as() or (None, None)
 
 
 @functools.cache

@@ -5,14 +5,13 @@ import re
 import numpy as np
 from numpy.typing import NDArray
 
-from torchprof import _core
 from torchprof.analysis import roofline
 from torchprof.analysis.findings.finding import SMALLEST_SHARE, NotCheckedError
 from torchprof.analysis.idle import Idle, idle
 from torchprof.analysis.stretches import nearest
 from torchprof.data.cached import cached_property
 from torchprof.data.snapshot import Snapshot
-from torchprof.data.table import CPU, PHASES, Integers, Kind
+from torchprof.data.table import CPU, PHASES, Integers, Kind, whole_column
 
 Mask = NDArray[np.bool_]
 Amounts = NDArray[np.float64]
@@ -132,16 +131,11 @@ class Case:
 
     @cached_property
     def flops(self) -> Amounts:
-        return self._whole("flops")
+        return whole_column(self.table, "flops")
 
     @cached_property
     def bytes_moved(self) -> Amounts:
-        return self._whole("moved")
-
-    def _whole(self, name: str) -> Amounts:
-        high, low = (self.table[f"{name}_{half}"].astype(float) for half in ("high", "low"))
-        whole: Amounts = np.ldexp(high, _core.LOW_BITS) + low
-        return whole
+        return whole_column(self.table, "moved")
 
     def held(self, *kinds: str) -> Integers:
         """The bytes of these kinds at the peak; of any kind if none is given."""

@@ -35,7 +35,7 @@ def _idle(names: Names, window: Window) -> dict[str, Any]:
     strings, event_names = window.stretch.strings, window.stretch.events["name"]
     shown = step_timeline.longest(gaps, MAX_GAPS)[["start", "end", "cause", "event"]].tolist()
     return {
-        "idle": step_timeline.idle_by_cause_us(gaps),
+        "idle": idle.by_cause_us(gaps),
         "gaps": [
             (start - origin, end - origin, cause, names[strings[event_names[at] * (at >= 0)]])
             for start, end, cause, at in shown
