@@ -14,7 +14,8 @@ from torchprof.analysis.memory import OutOfMemory, out_of_memory
 from torchprof.analysis.quality import Quality, assess
 from torchprof.analysis.rows import Row, rows
 from torchprof.analysis.slow_steps import slow_steps
-from torchprof.analysis.summary import Step, Summary, steps, summarize, without_warmup
+from torchprof.analysis.summary import Step, Summary, steps, summarize
+from torchprof.analysis.warmup import without_warmup
 from torchprof.data import loading, tprof
 from torchprof.data.cached import cached_property
 from torchprof.data.files import PathLike

@@ -1,10 +1,10 @@
-"""Who held the memory when an allocation failed."""
+"""Who held the memory at the peak, and when an allocation failed."""
 
 from dataclasses import dataclass
 
 import numpy as np
 
-from torchprof.analysis.rows import key_reader
+from torchprof.analysis.rows import key_reader, rows
 from torchprof.data import table as tables
 from torchprof.data.snapshot import Snapshot
 from torchprof.data.table import CPU
@@ -60,3 +60,15 @@ def out_of_memory(snapshot: Snapshot) -> OutOfMemory | None:
         bytes_by_kind=dict(sorted(by_kind.items(), key=lambda item: -item[1])),
         owners=owners[:LARGEST_OWNERS],
     )
+
+
+def held_by_kind(snapshot: Snapshot) -> dict[str, int]:
+    """The bytes at the peak, the most first."""
+    found = sorted(rows(snapshot, "memory_kind"), key=lambda row: -(row.bytes_at_peak or 0))
+    return {r.memory_kind: r.bytes_at_peak for r in found if r.memory_kind and r.bytes_at_peak}
+
+
+def gpu_capacity_bytes(snapshot: Snapshot) -> int:
+    """Of the GPU whose bytes are reported; 0 if it is unknown, and for the CPU."""
+    index = snapshot.main_device - 1
+    return next((gpu.total_bytes for gpu in snapshot.run.gpus if gpu.index == index), 0)

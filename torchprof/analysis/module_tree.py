@@ -35,6 +35,10 @@ class ModuleNode:
     def total_time_us(self) -> float:
         return sum(self.time_us.values())
 
+    @property
+    def flops_per_s(self) -> float | None:
+        return 1e6 * self.flops / self.total_time_us if self.flops and self.total_time_us else None
+
     def walk(self) -> Iterator["ModuleNode"]:
         yield self
         for child in self.children.values():

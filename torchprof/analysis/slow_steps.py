@@ -8,7 +8,8 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from torchprof.analysis.summary import step_percentiles_us, without_warmup
+from torchprof.analysis.summary import step_percentiles_us
+from torchprof.analysis.warmup import without_warmup
 from torchprof.data import slow_steps as kept
 from torchprof.data.snapshot import Snapshot
 from torchprof.data.table import PHASES

@@ -10,12 +10,8 @@ from typing import TypeAlias
 from torchprof.analysis.intervals import mean_error, percentile_error
 from torchprof.analysis.quality import assess
 from torchprof.analysis.rows import rows
-from torchprof.analysis.summary import (
-    recorded_steps,
-    step_percentiles_us,
-    summarize,
-    without_warmup,
-)
+from torchprof.analysis.summary import recorded_steps, step_percentiles_us, summarize
+from torchprof.analysis.warmup import without_warmup
 from torchprof.data.snapshot import Snapshot
 
 RowFigure: TypeAlias = tuple[str, str | None, str]  # a key, its value, and a metric

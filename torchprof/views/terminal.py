@@ -5,9 +5,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from torchprof.analysis import summary as summaries
+from torchprof.analysis import warmup
 from torchprof.analysis.busy import gpu_busy_pct
 from torchprof.analysis.findings import Review, review
-from torchprof.analysis.memory import OutOfMemory, out_of_memory
+from torchprof.analysis.memory import OutOfMemory, gpu_capacity_bytes, held_by_kind, out_of_memory
 from torchprof.analysis.module_tree import ModuleNode, module_tree
 from torchprof.analysis.quality import assess
 from torchprof.analysis.rows import Row, rows
@@ -20,7 +21,6 @@ TABLE_LINES = 4
 SLOW_STEP_LINES = 2
 UNEVEN_STEPS = 1.25
 SMALLEST_SHARE = 0.01
-PHASE_ORDER = ("data", "forward", "recompute", "backward", "optimizer", "compile", "other")
 
 
 def _without_unit_of(other: str, figure: str) -> str:
@@ -84,11 +84,8 @@ class _Report:
             pieces.append(f"GPU busy {text.percent(busy_pct)}")
         if summary.peak_bytes:
             pieces.append(f"Peak {text.size(summary.peak_bytes)}")
-            sizes = [
-                g.total_bytes for g in snapshot.run.gpus if g.index == snapshot.main_device - 1
-            ]
-            if any(sizes):
-                peak, capacity = text.size(summary.peak_bytes), text.size(sizes[0])
+            if capacity_bytes := gpu_capacity_bytes(snapshot):
+                peak, capacity = text.size(summary.peak_bytes), text.size(capacity_bytes)
                 pieces[-1] = f"Peak {_without_unit_of(capacity, peak)} of {capacity}"
         yield text.wrapped("   ".join(pieces))
         yield text.wrapped(advice.idle_sentence(self.review, bool(summary.recorded_steps)))
@@ -104,10 +101,8 @@ class _Report:
             )
 
     def phases(self) -> Iterator[str]:
-        found = {row.phase: row for row in rows(self.snapshot, "phase")}
-        shown = [
-            p for p in PHASE_ORDER if p in found and (found[p].cpu_time_us or found[p].gpu_time_us)
-        ]
+        found = summaries.phases_with_time(self.snapshot)
+        shown = list(found)
         if len(shown) > 1:
             body = [["CPU", *(self.time(found[phase].cpu_time_us) for phase in shown)]]
             if self.on_gpu:
@@ -143,13 +138,11 @@ class _Report:
         head = [f"Module ({self.unit})", *phases, "share"]
         body = []
         for label, node in _module_lines(root):
-            time = node.total_time_us
             cells = [label, *(self.time(node.time_us[phase]) for phase in phases)]
-            cells.append(text.percent(100 * time / root.total_time_us))
-            rate = 1e6 * node.flops / time if node.flops and time and detail.gpu else None
-            cells += [text.metric(rate)] * detail.flops + [
-                text.size(node.bytes_at_peak)
-            ] * detail.memory
+            cells.append(text.percent(100 * node.total_time_us / root.total_time_us))
+            rate = node.flops_per_s if detail.gpu else None
+            cells += [text.metric(rate)] * detail.flops
+            cells += [text.size(node.bytes_at_peak)] * detail.memory
             body.append(cells)
         if body:
             head += ["FLOP/s"] * detail.flops + ["at peak"] * detail.memory
@@ -192,11 +185,10 @@ class _Report:
         use = snapshot.total.memory.get(snapshot.main_device)
         if not use or not use.peak_bytes or not snapshot.run.detail.memory:
             return
-        kinds = sorted(rows(snapshot, "memory_kind"), key=lambda row: -(row.bytes_at_peak or 0))
         held = [
-            f"{r.memory_kind} {text.size(r.bytes_at_peak)}"
-            for r in kinds
-            if (r.bytes_at_peak or 0) > SMALLEST_SHARE * use.peak_bytes
+            f"{kind} {text.size(size)}"
+            for kind, size in held_by_kind(snapshot).items()
+            if size > SMALLEST_SHARE * use.peak_bytes
         ]
         where = _place(use.peak_place)
         if snapshot.processes > 1:
@@ -284,8 +276,8 @@ def render_out_of_memory(oom: OutOfMemory) -> str:
 
 
 def render(snapshot: Snapshot) -> str:
-    oom, warmup_us = out_of_memory(snapshot), summaries.warmup_us(snapshot)
-    snapshot = summaries.without_warmup(snapshot)
+    oom, warmup_us = out_of_memory(snapshot), warmup.warmup_us(snapshot)
+    snapshot = warmup.without_warmup(snapshot)
     summary = summaries.summarize(snapshot)
     report = _Report(
         snapshot,

@@ -7,7 +7,7 @@ from torchprof.analysis.findings import arithmetic, feeding, fusion, memory, pyt
 from torchprof.analysis.findings.case import Case
 from torchprof.analysis.findings.finding import Finding, NotCheckedError
 from torchprof.analysis.idle import Idle
-from torchprof.analysis.summary import without_warmup
+from torchprof.analysis.warmup import without_warmup
 from torchprof.data.snapshot import Snapshot
 
 Check = Callable[[Case], Finding | None]

@@ -5,12 +5,12 @@ from datetime import UTC, datetime
 from typing import Any
 
 from torchprof import _core
-from torchprof.analysis import roofline
+from torchprof.analysis import roofline, warmup
 from torchprof.analysis import summary as summaries
 from torchprof.analysis.busy import gpu_busy_pct
 from torchprof.analysis.findings import Review, review
 from torchprof.analysis.findings.case import HOST_BOUND_PCT
-from torchprof.analysis.memory import out_of_memory
+from torchprof.analysis.memory import gpu_capacity_bytes, held_by_kind, out_of_memory
 from torchprof.analysis.quality import assess
 from torchprof.analysis.rows import Row, rows
 from torchprof.data.snapshot import Snapshot
@@ -20,7 +20,6 @@ from torchprof.views.html.names import Names
 from torchprof.views.html.steps import steps
 from torchprof.views.html.timeline import timeline
 from torchprof.views.html.tree import trees
-from torchprof.views.terminal import PHASE_ORDER
 
 MAX_ROWS = 1_000  # in each table
 
@@ -83,10 +82,9 @@ def _memory(whole: Snapshot, snapshot: Snapshot) -> dict[str, Any] | None:
             "reserved": None if device == CPU else points["reserved"].tolist(),
             "slots": _core.CURVE_POINTS,
         }
-    gpu = next((gpu for gpu in snapshot.run.gpus if gpu.index == device - 1), None)
     return {
         "device": device_name(device),
-        "capacity": (gpu and gpu.total_bytes) or None,
+        "capacity": gpu_capacity_bytes(snapshot) or None,
         "peak_with_warmup": whole.total.memory[device].peak_bytes,
         "place": use.peak_place,
         "curve": curve,
@@ -109,13 +107,10 @@ def _review(checks: Review) -> dict[str, Any]:
 
 
 def content(whole: Snapshot) -> dict[str, Any]:
-    snapshot = summaries.without_warmup(whole)
+    snapshot = warmup.without_warmup(whole)
     summary, names = summaries.summarize(snapshot), Names()
     on_gpu = bool(summary.gpu_time_us)
-    seen = {row.phase for row in rows(snapshot, "phase") if row.cpu_time_us or row.gpu_time_us}
-    phases = [phase for phase in PHASE_ORDER if phase in seen]
-    held = sorted(rows(snapshot, "memory_kind"), key=lambda row: -(row.bytes_at_peak or 0))
-    kinds = [row.memory_kind for row in held if row.memory_kind and row.bytes_at_peak]
+    phases, kinds = list(summaries.phases_with_time(snapshot)), list(held_by_kind(snapshot))
     checks = review(whole)
     card = roofline.peaks(snapshot) if on_gpu else None
     page = {

@@ -1,0 +1,104 @@
+"""Leaves out what is not the program's steady work: its warm-up, and a long tail."""
+
+from dataclasses import replace
+
+from torchprof import _core
+from torchprof.analysis.summary import step_percentiles_us
+from torchprof.data.slow_steps import SLOW_STEP
+from torchprof.data.snapshot import Part, Snapshot
+from torchprof.data.table import PHASES, only_peaks
+from torchprof.data.units import duration
+
+LONG_TAIL = 0.05  # of the wall time
+SHORTEST_TAIL_NS = 20_000_000
+
+
+def _warmup_parts(snapshot: Snapshot) -> int:
+    """The first step, and every leading part that is slow or that compiles, up to half the steps.
+    The last part is never warm-up."""
+    percentiles = step_percentiles_us(
+        replace(snapshot, steps=snapshot.steps[len(snapshot.steps) // 2 :])
+    )
+    if snapshot.run.warmed_up or snapshot.warmup_steps or percentiles is None:
+        return 0
+    chosen = steps_so_far = 0
+    for count, part in enumerate(snapshot.parts[:-1], 1):
+        steps_so_far += part.steps
+        if 2 * steps_so_far > snapshot.total.steps:
+            break
+        slow = part.wall_ns > SLOW_STEP * 1e3 * percentiles[1] * part.steps
+        compiles = (part.table["phase"] == PHASES.index("compile")).any()
+        if count == 1 or compiles or (slow and chosen == count - 1):
+            chosen = count
+    return chosen
+
+
+def warmup_us(snapshot: Snapshot) -> float:
+    return sum(part.wall_ns for part in snapshot.parts[: _warmup_parts(snapshot)]) / 1e3
+
+
+def _tail_ns(snapshot: Snapshot) -> int:
+    """The time after the last step, short of what the GPU still had to do of the steps."""
+    last, steps = snapshot.parts[-1], snapshot.steps
+    if snapshot.sampling or not len(steps) or last.steps > len(steps):
+        return 0
+    walls = steps["end"] - steps["start"]
+    backlog_ns = max(0, int(steps["gpu_ns"].sum()) // snapshot.processes - int(walls.sum()))
+    return max(0, last.wall_ns - int(walls[len(walls) - last.steps :].sum()) - backlog_ns)
+
+
+def _without_tail(snapshot: Snapshot) -> Snapshot:
+    """Such as saving the model, or a final evaluation. The last part's steps go with it."""
+    *parts, last = snapshot.parts
+    after_ns, count = _tail_ns(snapshot), len(snapshot.steps) - last.steps
+    long = after_ns > max(LONG_TAIL * snapshot.total.wall_ns, SHORTEST_TAIL_NS)
+    if not long or count < 1 or 2 * last.steps > snapshot.warmup_steps + snapshot.total.steps:
+        return snapshot
+    if snapshot.processes > 1:  # then the last part has the ranks' peaks, whenever they came
+        parts.append(Part(0, 0, only_peaks(last.table), last.memory))
+    kept = snapshot.steps[:count]
+    end, with_steps = int(kept["end"][-1]), f", with the last {last.steps:,}" * bool(last.steps)
+    return replace(
+        snapshot,
+        parts=tuple(parts),
+        steps=kept,
+        slow_steps=tuple(s for s in snapshot.slow_steps if s.index <= kept["index"][-1]),
+        notes=(
+            *snapshot.notes,
+            f"the {duration(after_ns / 1e3)} after the steps are left out{with_steps}",
+        ),
+        timeline=tuple(replace(p, end=min(p.end, end)) for p in snapshot.timeline if p.start < end),
+    )
+
+
+def _without_leading_parts(snapshot: Snapshot) -> Snapshot:
+    count = _warmup_parts(snapshot)
+    if count == 0:
+        return snapshot
+    dropped = sum(part.steps for part in snapshot.parts[:count])
+    kept = snapshot.steps[-min(snapshot.total.steps - dropped, _core.MAX_STEPS) :]
+    start = int(kept["start"][0])
+    # The list of steps may have lost its oldest, and a schedule leaves gaps in it.
+    first_kept = int(kept["index"][0]) - (snapshot.total.steps - dropped - len(kept))
+    return replace(
+        snapshot,
+        parts=snapshot.parts[count:],
+        steps=kept,
+        slow_steps=tuple(
+            step for step in snapshot.slow_steps if step.index - step.steps + 1 >= first_kept
+        ),
+        warmup_steps=dropped,
+        curves={
+            device: points[points["time"] >= start] for device, points in snapshot.curves.items()
+        },
+        timeline=tuple(
+            replace(piece, start=max(piece.start, start))
+            for piece in snapshot.timeline
+            if piece.end > start
+        ),
+    )
+
+
+def without_warmup(snapshot: Snapshot) -> Snapshot:
+    """And without a long tail after the steps."""
+    return _without_tail(_without_leading_parts(snapshot))
