@@ -57,7 +57,7 @@ def test_one_slow_step_makes_no_straggler(tmp_path):
     assert times(read(tmp_path))[0][1] == pytest.approx(850 / 3)
     assert straggler(read(tmp_path)) is None
     held_up = "Step 3 waited for rank 1, which worked 980 us instead of 100 us."
-    assert held_up in render(read(tmp_path), 80)
+    assert held_up in render(read(tmp_path))
 
 
 @pytest.mark.parametrize(("hidden", "exposed"), [(0, 300), (200, 100), (290, None)])
@@ -180,14 +180,15 @@ def test_what_cannot_be_checked_says_why(tmp_path, check):
             write_rank(tmp_path / cause, rank, events)
         with pytest.raises(NotCheckedError, match=cause):
             check(read(tmp_path / cause))
-    assert render(read(tmp_path / "no collective"), 80) == ""
-    assert "cannot be compared" in render(read(tmp_path / "no step has the same"), 80)
+    assert render(read(tmp_path / "no collective")) == ""
+    assert "cannot be compared" in render(read(tmp_path / "no step has the same"))
 
 
-def test_the_view_has_a_few_lines_for_any_number_of_ranks(tmp_path):
+def test_the_view_has_a_few_lines_for_any_number_of_ranks(tmp_path, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
     working = [300 + rank for rank in range(20)]
     working[13] = 900
-    lines = render(read(write_job(tmp_path, working, steps=[1])), 80).splitlines()
+    lines = render(read(write_job(tmp_path, working, steps=[1]))).splitlines()
     assert len(lines) <= 10 and max(map(len, lines)) <= 80
     words = [" ".join(line.split()) for line in lines]
     assert "13 slowest 980 us 0 20.0 us 100%" in words
@@ -198,7 +199,7 @@ def test_the_view_has_a_few_lines_for_any_number_of_ranks(tmp_path):
 
 def test_a_groups_name_stays_text(tmp_path):
     snapshot = read(write_rank(tmp_path, 0, nccl(10, 20, 30, purpose="\x1b[2J[red]")))
-    assert "\\x1b[2J[red]" in render(snapshot, 80)
+    assert "\\x1b[2J[red]" in render(snapshot)
 
 
 def test_a_file_with_bad_collectives_is_refused(tmp_path):

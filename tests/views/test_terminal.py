@@ -8,7 +8,8 @@ from torch.profiler import record_function
 from examples.transformer import Transformer
 from tests.support import ROOT, by
 from torchprof import Profiler, load, profile_model
-from torchprof.views import advice, text
+from torchprof.data import units
+from torchprof.views import advice
 
 
 @pytest.fixture(scope="module")
@@ -83,7 +84,7 @@ def test_key_averages_count_each_microsecond_once():
 
 
 def test_numbers():
-    assert [text.duration(v) for v in (0, 0.5, 12.34, 1500, 2e9, None)] == [
+    assert [units.duration(v) for v in (0, 0.5, 12.34, 1500, 2e9, None)] == [
         "0",
         "0.500 us",
         "12.3 us",
@@ -91,4 +92,4 @@ def test_numbers():
         "2,000 s",
         "-",
     ]
-    assert [text.size(v) for v in (512, 1536, -(3 << 20))] == ["512 B", "1.50 KiB", "-3.00 MiB"]
+    assert [units.size(v) for v in (512, 1536, -(3 << 20))] == ["512 B", "1.50 KiB", "-3.00 MiB"]

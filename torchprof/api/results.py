@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from torchprof import _core
+from torchprof.data import units
 from torchprof.views import text
 
 Reading = tuple[int, int, int, int, int, int, int, int, int]
@@ -64,9 +65,9 @@ class ProfileResult:
         }
 
     def __str__(self) -> str:
-        gpu = f" (GPU {text.duration(1e6 * self.gpu_time)})" if self.gpu_time else ""
-        change = f"{'+' if self.memory_diff() > 0 else ''}{text.size(self.memory_diff())}"
-        time, peak = text.duration(1e6 * self.execution_time), text.size(self.peak_memory_usage())
+        gpu = f" (GPU {units.duration(1e6 * self.gpu_time)})" if self.gpu_time else ""
+        change = f"{'+' if self.memory_diff() > 0 else ''}{units.size(self.memory_diff())}"
+        time, peak = units.duration(1e6 * self.execution_time), units.size(self.peak_memory_usage())
         return f"{text.printable(self.function_name)}: {time}{gpu}, memory {change}, peak {peak}"
 
 

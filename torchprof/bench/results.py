@@ -7,6 +7,7 @@ from pathlib import Path
 from rich.cells import cell_len
 
 from torchprof.bench.case import BASELINE, Case, Outcome, Timing
+from torchprof.data import units
 from torchprof.views import flat, text
 
 
@@ -33,9 +34,9 @@ def table(outcomes: Sequence[Outcome]) -> str:
             outcome.case.dtype,
             outcome.case.device,
             outcome.case.compile_mode or "eager",
-            *map(text.duration, (timing.median_us, timing.p10_us, timing.p90_us)),
-            text.UNKNOWN if speedup is None else f"{text.number(speedup)}x",
-            text.size(outcome.peak_bytes),
+            *map(units.duration, (timing.median_us, timing.p10_us, timing.p90_us)),
+            units.UNKNOWN if speedup is None else f"{units.number(speedup)}x",
+            units.size(outcome.peak_bytes),
         ]
         for outcome, timing, speedup in _timed(outcomes)
     ]

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from torchprof.analysis.findings import Review
 from torchprof.analysis.findings.case import HOST_BOUND_PCT
+from torchprof.data import units
 from torchprof.views import text
 
 FULL_FINDINGS = 3  # the others get a line each
@@ -35,11 +36,11 @@ def idle_sentence(review: Review, has_steps: bool) -> str:
     if idle is None or idle.total_us < 0.01 * idle.step_us:
         return ""
     causes = [
-        f"{cause} {text.duration(time)}"
+        f"{cause} {units.duration(time)}"
         for cause, time in idle.by_cause_us.items()
         if time >= 0.02 * idle.total_us
     ]
-    sentence = f"The GPU idles {text.duration(idle.total_us)}{' a step' * has_steps}: "
+    sentence = f"The GPU idles {units.duration(idle.total_us)}{' a step' * has_steps}: "
     sentence += ", ".join(causes) + "."
     if idle.busy_pct < HOST_BOUND_PCT:
         sentence += " Faster kernels will not help yet."
@@ -54,10 +55,12 @@ def findings(review: Review) -> Iterator[str]:
     yield "Findings".ljust(text.width() - len("saves at most")) + "saves at most"
     for number, finding in enumerate(review.findings, 1):
         saving = (
-            text.duration(finding.saves_us) if finding.saves_us else text.size(finding.saves_bytes)
+            units.duration(finding.saves_us)
+            if finding.saves_us
+            else units.size(finding.saves_bytes)
         )
         share = review.share(finding)
-        ceiling = f"{saving} {text.percent(100 * share):>4}" if share else "unknown"
+        ceiling = f"{saving} {units.percent(100 * share):>4}" if share else "unknown"
         label, room = f"{number} {finding.id}  ", text.width() - len(ceiling) - 2
         label += short_place(finding.where or "", room - len(label))
         yield f"{text.fitted(label, room)}  {ceiling}"

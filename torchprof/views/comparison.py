@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 
 from torchprof.analysis.comparison import Change, Differences
 from torchprof.analysis.intervals import ENOUGH_RUNS
+from torchprof.data import units
 from torchprof.views import text
-from torchprof.views.terminal import short_kernel_name
 
 LINES_PER_METRIC = 6
 _TITLES = {"module": "Module", "op": "Operator", "kernel": "Kernel"}
@@ -13,18 +13,18 @@ _TITLES = {"module": "Module", "op": "Operator", "kernel": "Kernel"}
 
 def _amount(metric: str, value: float) -> str:
     if metric.endswith("_time"):
-        return text.duration(value)
+        return units.duration(value)
     if "bytes" in metric:
-        return text.size(value)
-    return text.metric(value) if metric == "flops" and value >= 1e6 else text.count(value)
+        return units.size(value)
+    return units.metric(value) if metric == "flops" and value >= 1e6 else units.count(value)
 
 
 def _signed(percent: float | None) -> str:
     if not percent:
-        return text.percent(percent)
+        return units.percent(percent)
     if abs(percent) < 0.05:
         return "~0%"
-    return ("+" if percent > 0 else "-") + text.percent(abs(percent))
+    return ("+" if percent > 0 else "-") + units.percent(abs(percent))
 
 
 def _figures(change: Change) -> list[str]:
@@ -38,7 +38,7 @@ def _interval(change: Change) -> str:
     if change.exact and change.low_pct == change.high_pct:
         return "exact"
     if change.low_pct is None:
-        return text.UNKNOWN
+        return units.UNKNOWN
     return f"{_signed(change.low_pct)} to {_signed(change.high_pct)}"
 
 
@@ -46,7 +46,7 @@ def _totals(totals: Sequence[Change]) -> str:
     limited = any(change.limit_pct is not None for change in totals)
     body = [
         [change.metric, *_figures(change), _interval(change)]
-        + [text.UNKNOWN if change.limit_pct is None else f"{change.limit_pct:g}%"] * limited
+        + [units.UNKNOWN if change.limit_pct is None else f"{change.limit_pct:g}%"] * limited
         + [change.verdict]
         for change in totals
     ]
@@ -57,7 +57,7 @@ def _totals(totals: Sequence[Change]) -> str:
 def _name(change: Change) -> str:
     if change.name is None:
         return "(outside modules)"
-    return short_kernel_name(change.name) if change.by == "kernel" else change.name
+    return text.short_kernel_name(change.name) if change.by == "kernel" else change.name
 
 
 def _rows(changes: Sequence[Change], by: str, exact: bool) -> Iterator[str]:

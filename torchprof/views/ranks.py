@@ -1,6 +1,5 @@
 """The collectives, and who waits for whom, in a few lines however many ranks there are."""
 
-import textwrap
 from collections.abc import Iterator
 
 from torchprof.analysis.ranks import (
@@ -11,6 +10,7 @@ from torchprof.analysis.ranks import (
     compare_ranks,
     late_rank,
 )
+from torchprof.data import units
 from torchprof.data.snapshot import Snapshot
 from torchprof.views import text
 
@@ -23,7 +23,7 @@ def _label(one: Collective) -> str:
     return f"{one.name} {one.group}{groups}"
 
 
-def _collectives(found: Comparison, width: int) -> str:
+def _collectives(found: Comparison) -> str:
     head = [f"Collective ({'per step' if found.steps else 'in all'})", "calls", "input"]
     head += ["waiting", "transfer", "exposed"] if found.matched else ["time", "exposed"]
     body = []
@@ -32,11 +32,16 @@ def _collectives(found: Comparison, width: int) -> str:
         if found.matched:
             times = [one.waiting_us, one.transfer_us, one.exposed_transfer_us]
         body.append(
-            [_label(one), text.count(one.calls), text.size(one.bytes), *map(text.duration, times)]
+            [
+                _label(one),
+                units.count(one.calls),
+                units.size(one.bytes),
+                *map(units.duration, times),
+            ]
         )
     if (more := len(found.collectives) - COLLECTIVE_LINES) > 0:
         body.append([f"and {more:,} more"])
-    return text.columns(head, body, width)
+    return text.columns(head, body, text.width())
 
 
 def _shown(ranks: list[Rank]) -> list[tuple[str, Rank]]:
@@ -46,18 +51,18 @@ def _shown(ranks: list[Rank]) -> list[tuple[str, Rank]]:
     return [("slowest", ranks[0]), ("next", ranks[1]), ("median", middle), ("fastest", ranks[-1])]
 
 
-def _ranks(found: Comparison, width: int) -> str:
+def _ranks(found: Comparison) -> str:
     shown = _shown(found.ranks)
     unmatched = any(rank.unmatched_us for _, rank in shown)
-    steps = f", {found.steps:,} step{'s' * (found.steps > 1)}" if found.steps else ""
+    steps = f", {text.plural(found.steps, 'step')}" if found.steps else ""
     head = [f"Rank (of {len(found.ranks):,}{steps})", "working", "waiting", "transfer"]
     body = []
     for place, rank in shown:
         times = [rank.working_us, rank.waiting_us, rank.transfer_us]
         times += [rank.unmatched_us] * unmatched
-        label = f"{text.UNKNOWN if rank.rank is None else rank.rank} {place}"
-        body.append([label, *map(text.duration, times), text.percent(rank.last_pct)])
-    return text.columns([*head, *["unmatched"] * unmatched, "last in"], body, width)
+        label = f"{units.UNKNOWN if rank.rank is None else rank.rank} {place}"
+        body.append([label, *map(units.duration, times), units.percent(rank.last_pct)])
+    return text.columns([*head, *["unmatched"] * unmatched, "last in"], body, text.width())
 
 
 def _verdicts(found: Comparison) -> Iterator[str]:
@@ -68,21 +73,21 @@ def _verdicts(found: Comparison) -> Iterator[str]:
     if step := found.held_up_step:
         yield (
             f"Step {step.index} waited for rank {step.rank}, which worked "
-            f"{text.duration(step.working_us)} instead of {text.duration(step.usual_us)}."
+            f"{units.duration(step.working_us)} instead of {units.duration(step.usual_us)}."
         )
-    exposed, whole = map(text.duration, (found.ranks[0].transfer_us, found.step_us))
+    exposed, whole = map(units.duration, (found.ranks[0].transfer_us, found.step_us))
     yield f"Exposed transfer takes {exposed} of the slowest rank's {whole}."
 
 
-def render(snapshot: Snapshot, width: int) -> str:
+def render(snapshot: Snapshot) -> str:
     """Of a snapshot without its warm-up. Empty without collectives."""
     try:
         found = compare_ranks(snapshot)
     except NoSharedStepsError as error:
-        return textwrap.fill(f"The ranks cannot be compared: {error}.", width)
+        return text.wrapped(f"The ranks cannot be compared: {error}.")
     if found is None or not found.collectives:
         return ""
     if not found.matched:
-        return _collectives(found, width)
-    verdict = "\n".join(textwrap.fill(sentence, width) for sentence in _verdicts(found))
-    return f"{_collectives(found, width)}\n\n{_ranks(found, width)}\n{verdict}"
+        return _collectives(found)
+    verdict = "\n".join(map(text.wrapped, _verdicts(found)))
+    return f"{_collectives(found)}\n\n{_ranks(found)}\n{verdict}"

@@ -3,26 +3,26 @@
 from collections.abc import Callable, Sequence
 
 from torchprof.analysis.rows import Row
+from torchprof.data import units
 from torchprof.views import text
-from torchprof.views.terminal import short_kernel_name
 
 KERNEL_WIDTH = 60
 _FIGURES: tuple[tuple[str, str, Callable[[float | None], str]], ...] = (
-    ("calls", "calls", text.count),
-    ("self CPU", "cpu_time_us", text.duration),
-    ("total CPU", "total_cpu_time_us", text.duration),
-    ("self GPU", "gpu_time_us", text.duration),
-    ("total GPU", "total_gpu_time_us", text.duration),
-    ("FLOPs", "flops", text.metric),
-    ("allocated", "bytes_allocated", text.size),
-    ("at peak", "bytes_at_peak", text.size),
+    ("calls", "calls", units.count),
+    ("self CPU", "cpu_time_us", units.duration),
+    ("total CPU", "total_cpu_time_us", units.duration),
+    ("self GPU", "gpu_time_us", units.duration),
+    ("total GPU", "total_gpu_time_us", units.duration),
+    ("FLOPs", "flops", units.metric),
+    ("allocated", "bytes_allocated", units.size),
+    ("at peak", "bytes_at_peak", units.size),
 )
 
 
 def _label(row: Row, key: str) -> str:
     value = getattr(row, key)
     if key == "kernel" and value:
-        value = short_kernel_name(value)
+        value = text.short_kernel_name(value)
         value = value if len(value) <= KERNEL_WIDTH else value[: KERNEL_WIDTH - 1] + "~"
     return "(none)" if value is None else text.printable(str(value))
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from torchprof.analysis.slow_steps import Growth, SlowStep, slow_steps, unrecorded_percentiles_us
 from torchprof.analysis.summary import sampling_overhead_pct
+from torchprof.data import units
 from torchprof.data.snapshot import Snapshot
 from torchprof.views import text
 
@@ -17,8 +18,8 @@ def _growth(growth: Growth) -> str:
     on_gpu = (growth.extra_gpu_time_us or 0) > growth.extra_cpu_time_us
     more_calls = round(growth.extra_calls or 0)
     return (
-        f"{text.duration(growth.extra_time_us)} more {'GPU time ' * on_gpu}in {where or phase}"
-        + (f", over {more_calls:,} more call{'s' * (more_calls > 1)}" if more_calls > 0 else "")
+        f"{units.duration(growth.extra_time_us)} more {'GPU time ' * on_gpu}in {where or phase}"
+        + (f", over {text.plural(more_calls, 'more call')}" if more_calls > 0 else "")
     )
 
 
@@ -27,7 +28,7 @@ def _causes(step: SlowStep) -> Iterator[str]:
     extra_us = step.wall_time_us - step.usual_time_us
     least_us = NOTABLE_SHARE * extra_us
     pauses = {"compiling": step.compile_time_us or 0, "collecting garbage": step.gc_time_us or 0}
-    yield from (f"{text.duration(us)} {name}" for name, us in pauses.items() if us >= least_us)
+    yield from (f"{units.duration(us)} {name}" for name, us in pauses.items() if us >= least_us)
     if sum(pauses.values()) > extra_us - least_us:
         return
     for growths in (step.places, step.modules, step.phases):
@@ -35,11 +36,11 @@ def _causes(step: SlowStep) -> Iterator[str]:
             yield from map(_growth, notable[:2])
             break
     if (step.outside_time_us or 0) >= least_us:
-        yield f"{text.duration(step.outside_time_us)} more outside modules and operators"
+        yield f"{units.duration(step.outside_time_us)} more outside modules and operators"
 
 
 def _sentence(step: SlowStep) -> str:
-    times = f"{text.duration(step.wall_time_us)}, against {text.duration(step.usual_time_us)}"
+    times = f"{units.duration(step.wall_time_us)}, against {units.duration(step.usual_time_us)}"
     causes = "; ".join(_causes(step)) or "no one place stands out"
     cause = causes if step.recorded else "it fell between windows"
     return text.printable(f"Step {step.index:,} took {times} as a rule: {cause}.")
@@ -61,10 +62,10 @@ def sampling_sentences(snapshot: Snapshot) -> list[str]:
     if account is None or share is None:
         return []
     found = [
-        f"Sampling took {share:.2f}% of {text.duration(account.wall_ns / 1e3)}; "
+        f"Sampling took {share:.2f}% of {units.duration(account.wall_ns / 1e3)}; "
         f"the limit is {account.limit_pct:g}%."
     ]
     if percentiles := unrecorded_percentiles_us(snapshot):
-        low, median, high = map(text.duration, percentiles)
+        low, median, high = map(units.duration, percentiles)
         found.append(f"Between windows a step takes {median} (p10 {low}, p90 {high}).")
     return found

@@ -2,6 +2,7 @@
 
 from torchprof.analysis.averages import KeyAverage
 from torchprof.analysis.gpu_breakdown import GpuBreakdown
+from torchprof.data import units
 from torchprof.views import text
 
 NAME_WIDTH = 56
@@ -32,33 +33,33 @@ class KeyAverages(list[KeyAverage]):
         items = items if row_limit < 0 else items[:row_limit]
 
         def share(part: float, total: float) -> str:
-            return text.percent(100 * part / total if total else None)
+            return units.percent(100 * part / total if total else None)
 
         table = {
             "Name": [item.key for item in items],
             "Self CPU %": [share(item.self_cpu_time_total, cpu) for item in items],
-            "Self CPU": [text.duration(item.self_cpu_time_total) for item in items],
-            "CPU total": [text.duration(item.cpu_time_total) for item in items],
+            "Self CPU": [units.duration(item.self_cpu_time_total) for item in items],
+            "CPU total": [units.duration(item.cpu_time_total) for item in items],
         }
         if gpu:
             table["Self GPU %"] = [share(item.self_device_time_total, gpu) for item in items]
-            table["Self GPU"] = [text.duration(item.self_device_time_total) for item in items]
-            table["GPU total"] = [text.duration(item.device_time_total) for item in items]
+            table["Self GPU"] = [units.duration(item.self_device_time_total) for item in items]
+            table["GPU total"] = [units.duration(item.device_time_total) for item in items]
         if any(item.cpu_memory_usage for item in self):
-            table["CPU allocated"] = [text.size(item.cpu_memory_usage) for item in items]
+            table["CPU allocated"] = [units.size(item.cpu_memory_usage) for item in items]
         if any(item.device_memory_usage for item in self):
-            table["GPU allocated"] = [text.size(item.device_memory_usage) for item in items]
+            table["GPU allocated"] = [units.size(item.device_memory_usage) for item in items]
         if any(item.flops for item in self):
-            table["FLOPs"] = [text.metric(item.flops) for item in items]
-        table["Calls"] = [text.count(item.count) for item in items]
+            table["FLOPs"] = [units.metric(item.flops) for item in items]
+        table["Calls"] = [units.count(item.count) for item in items]
         if any(item.input_shapes for item in self):
             table["Input shapes"] = [str(item.input_shapes)[:80] for item in items]
         figures = sum(2 + max(map(len, [title, *table[title]])) for title in list(table)[1:])
         lines = [
             text.columns(list(table), zip(*table.values(), strict=True), NAME_WIDTH + figures),
-            f"Self CPU time total: {text.duration(cpu)}",
+            f"Self CPU time total: {units.duration(cpu)}",
         ]
-        return "\n".join(lines + [f"Self GPU time total: {text.duration(gpu)}"] * bool(gpu))
+        return "\n".join(lines + [f"Self GPU time total: {units.duration(gpu)}"] * bool(gpu))
 
     def __str__(self) -> str:
         return self.table()
@@ -84,12 +85,12 @@ def kernel_breakdown(breakdown: GpuBreakdown) -> str:
     types = [_timed_row(name, time, sum(by_type.values())) for name, time in by_type.items()]
     total = sum(kernel.time_us for kernel in breakdown.kernels)
     kernels = [
-        [*_timed_row(kernel.name, kernel.time_us, total), kernel.type, text.count(kernel.calls)]
+        [*_timed_row(kernel.name, kernel.time_us, total), kernel.type, units.count(kernel.calls)]
         for kernel in breakdown.kernels[:BREAKDOWN_KERNELS]
     ]
     if rest := breakdown.kernels[BREAKDOWN_KERNELS:]:
         others = _timed_row("others", sum(kernel.time_us for kernel in rest), total)
-        kernels.append([*others, "", text.count(sum(kernel.calls for kernel in rest))])
+        kernels.append([*others, "", units.count(sum(kernel.calls for kernel in rest))])
     return "\n\n".join(
         [
             text.columns(["kernel_type", "us", "%"], types, 56),

@@ -1,6 +1,5 @@
 """The report that `print(profile)` shows."""
 
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -12,6 +11,7 @@ from torchprof.analysis.memory import OutOfMemory, gpu_capacity_bytes, held_by_k
 from torchprof.analysis.module_tree import ModuleNode, module_tree
 from torchprof.analysis.quality import assess
 from torchprof.analysis.rows import Row, rows
+from torchprof.data import units
 from torchprof.data.snapshot import Place, Snapshot
 from torchprof.data.table import CPU, device_name
 from torchprof.views import advice, ranks, steps, text
@@ -33,11 +33,6 @@ def _place(place: Place | OutOfMemory) -> str:
     return f"{names} ({phase})" if names and phase else names or phase
 
 
-def short_kernel_name(name: str) -> str:
-    """Without the return type and the namespaces, which leave no room for the rest."""
-    return re.sub(r"^void |(\w+|\(anonymous namespace\))::", "", name)
-
-
 @dataclass
 class _Report:
     snapshot: Snapshot  # without its warm-up
@@ -53,7 +48,7 @@ class _Report:
         )
 
     def time(self, microseconds: float | None) -> str:
-        return text.duration(None if microseconds is None else microseconds / self.steps)
+        return units.duration(None if microseconds is None else microseconds / self.steps)
 
     def own_time(self, row: Row) -> float:
         return (row.gpu_time_us or 0.0) if self.on_gpu else row.cpu_time_us
@@ -64,7 +59,7 @@ class _Report:
         if summary.steps != summary.recorded_steps:
             counted = f"{summary.recorded_steps:,} of {text.plural(summary.steps, 'step')} recorded"
         if self.snapshot.warmup_steps:
-            long = f", {text.duration(warmup_us)}," if warmup_us > 1e6 else ""
+            long = f", {units.duration(warmup_us)}," if warmup_us > 1e6 else ""
             counted += f" ({self.snapshot.warmup_steps} of warm-up{long} left out)"
         devices = [gpu.name for gpu in run.gpus] if self.on_gpu else []
         rank = [] if run.rank is None else [f"rank {run.rank}"]
@@ -73,28 +68,30 @@ class _Report:
 
     def headline(self) -> Iterator[str]:
         snapshot, summary = self.snapshot, self.summary
-        pieces = [f"Wall {text.duration(summary.wall_time_us or None)}"]
+        pieces = [f"Wall {units.duration(summary.wall_time_us or None)}"]
         if percentiles := summaries.step_percentiles_us(snapshot):
-            low, median, high = map(text.duration, percentiles)
+            low, median, high = map(units.duration, percentiles)
             low, high = (_without_unit_of(median, figure) for figure in (low, high))
             pieces = [f"Step {median} (p10 {low}, p90 {high})"]
             if self.review.step_us > UNEVEN_STEPS * percentiles[1]:  # the tables below are means
-                pieces = [f"Step {median} (mean {text.duration(self.review.step_us)})"]
+                pieces = [f"Step {median} (mean {units.duration(self.review.step_us)})"]
         if (busy_pct := gpu_busy_pct(snapshot, summary, self.review.idle)) is not None:
-            pieces.append(f"GPU busy {text.percent(busy_pct)}")
+            pieces.append(f"GPU busy {units.percent(busy_pct)}")
         if summary.peak_bytes:
-            pieces.append(f"Peak {text.size(summary.peak_bytes)}")
+            pieces.append(f"Peak {units.size(summary.peak_bytes)}")
             if capacity_bytes := gpu_capacity_bytes(snapshot):
-                peak, capacity = text.size(summary.peak_bytes), text.size(capacity_bytes)
+                peak, capacity = units.size(summary.peak_bytes), units.size(capacity_bytes)
                 pieces[-1] = f"Peak {_without_unit_of(capacity, peak)} of {capacity}"
         yield text.wrapped("   ".join(pieces))
         yield text.wrapped(advice.idle_sentence(self.review, bool(summary.recorded_steps)))
         counts = [(summary.op_calls, "operators"), (summary.kernels or None, "kernels")]
-        pieces = [f"{text.count(n / self.steps)} {noun}" for n, noun in counts if n is not None]
+        pieces = [f"{units.count(n / self.steps)} {noun}" for n, noun in counts if n is not None]
         if summary.flops:
-            pieces.append(text.metric(summary.flops / self.steps, "FLOP"))
+            pieces.append(units.metric(summary.flops / self.steps, "FLOP"))
         if summary.flops_utilization_pct is not None:
-            pieces[-1] += f" ({text.percent(summary.flops_utilization_pct)} of the GPU's peak rate)"
+            pieces[-1] += (
+                f" ({units.percent(summary.flops_utilization_pct)} of the GPU's peak rate)"
+            )
         if pieces:
             yield text.wrapped(
                 ("Per step: " if summary.recorded_steps else "In all: ") + ", ".join(pieces)
@@ -122,7 +119,7 @@ class _Report:
                 (
                     [
                         row.region or "",
-                        text.count(row.calls / self.steps),
+                        units.count(row.calls / self.steps),
                         self.time(row.total_cpu_time_us),
                         *[self.time(row.total_gpu_time_us)] * self.on_gpu,
                     ]
@@ -139,10 +136,10 @@ class _Report:
         body = []
         for label, node in _module_lines(root):
             cells = [label, *(self.time(node.time_us[phase]) for phase in phases)]
-            cells.append(text.percent(100 * node.total_time_us / root.total_time_us))
+            cells.append(units.percent(100 * node.total_time_us / root.total_time_us))
             rate = node.flops_per_s if detail.gpu else None
-            cells += [text.metric(rate)] * detail.flops
-            cells += [text.size(node.bytes_at_peak)] * detail.memory
+            cells += [units.metric(rate)] * detail.flops
+            cells += [units.size(node.bytes_at_peak)] * detail.memory
             body.append(cells)
         if body:
             head += ["FLOP/s"] * detail.flops + ["at peak"] * detail.memory
@@ -157,16 +154,16 @@ class _Report:
         body = []
         for row in found:
             cells = [
-                short_kernel_name(row.kernel) if row.kernel else row.op or "",
-                text.count(row.calls / self.steps),
+                text.short_kernel_name(row.kernel) if row.kernel else row.op or "",
+                units.count(row.calls / self.steps),
                 self.time(self.own_time(row)),
-                text.percent(100 * self.own_time(row) / total),
+                units.percent(100 * self.own_time(row) / total),
             ]
-            rate = text.metric(row.flops_per_s, "FLOP/s") if row.flops else text.UNKNOWN
+            rate = units.metric(row.flops_per_s, "FLOP/s") if row.flops else units.UNKNOWN
             if not row.flops and row.bytes_moved:
-                rate = text.metric(row.bytes_per_s, "B/s")
+                rate = units.metric(row.bytes_per_s, "B/s")
             nearest = max(row.peak_flops_pct or 0, row.peak_bandwidth_pct or 0)
-            body.append(cells + [rate] * rates + [text.percent(nearest or None)] * shares)
+            body.append(cells + [rate] * rates + [units.percent(nearest or None)] * shares)
         if body:
             head = [f"{title} ({self.unit})", "calls", "self", "share"]
             yield text.columns(head + ["rate"] * rates + ["limit"] * shares, body, text.width())
@@ -176,8 +173,8 @@ class _Report:
         yield from operators or self.costliest("kernel", "Kernel")
         kernel = next((row for row in rows(self.snapshot, "kernel") if row.kernel), None)
         if operators and kernel and self.summary.gpu_time_us:
-            share = text.percent(100 * self.own_time(kernel) / self.summary.gpu_time_us)
-            label = f"Costliest kernel, {share}: {short_kernel_name(kernel.kernel or '')}"
+            share = units.percent(100 * self.own_time(kernel) / self.summary.gpu_time_us)
+            label = f"Costliest kernel, {share}: {text.short_kernel_name(kernel.kernel or '')}"
             yield text.fitted(label, text.width()).rstrip()
 
     def memory(self) -> Iterator[str]:
@@ -186,7 +183,7 @@ class _Report:
         if not use or not use.peak_bytes or not snapshot.run.detail.memory:
             return
         held = [
-            f"{kind} {text.size(size)}"
+            f"{kind} {units.size(size)}"
             for kind, size in held_by_kind(snapshot).items()
             if size > SMALLEST_SHARE * use.peak_bytes
         ]
@@ -198,7 +195,7 @@ class _Report:
             f"The peak on {device_name(snapshot.main_device)} holds {', '.join(held)}."
             + (f" It comes in {where}." if where else "")
             + (
-                f" Reserved: {text.size(summary.reserved_bytes)}."
+                f" Reserved: {units.size(summary.reserved_bytes)}."
                 if snapshot.main_device != CPU
                 else ""
             )
@@ -208,7 +205,7 @@ class _Report:
         quality = assess(self.snapshot)
         sentences = steps.sampling_sentences(self.snapshot)
         if quality.overhead_pct is not None and not sentences:
-            cost = text.percent(quality.overhead_pct)
+            cost = units.percent(quality.overhead_pct)
             sentences.append(
                 f"Profiler cost {'under 0.1%' if cost == '0.0%' else f'about {cost}'}."
             )
@@ -220,9 +217,9 @@ class _Report:
             )
             sentences.append(f"{lost} lost.")
         if self.on_gpu:
-            sentences.append(f"{text.percent(quality.attributed_pct)} of GPU time is attributed.")
+            sentences.append(f"{units.percent(quality.attributed_pct)} of GPU time is attributed.")
         if (unknown := summaries.unknown_work_pct(self.snapshot)) is not None:
-            sentences.append(f"{text.percent(unknown)} of it has no FLOP formula.")
+            sentences.append(f"{units.percent(unknown)} of it has no FLOP formula.")
         if sentences:
             yield text.wrapped(" ".join(sentences))
         yield text.wrapped(advice.not_checked(self.review))
@@ -252,21 +249,25 @@ def _module_lines(root: ModuleNode) -> list[tuple[str, ModuleNode]]:
 
 def render_out_of_memory(oom: OutOfMemory) -> str:
     where = _place(oom)
-    held = ", ".join(f"{kind} {text.size(size)}" for kind, size in oom.bytes_by_kind.items())
+    held = ", ".join(f"{kind} {units.size(size)}" for kind, size in oom.bytes_by_kind.items())
     lines = [
         text.wrapped(
-            f"Out of memory on {oom.device}: {text.size(oom.requested_bytes)} requested"
+            f"Out of memory on {oom.device}: {units.size(oom.requested_bytes)} requested"
             + (f" in {where}." if where else ".")
-            + f" Allocated: {text.size(oom.allocated_bytes)}"
+            + f" Allocated: {units.size(oom.allocated_bytes)}"
             + (f" ({held})." if held else ".")
-            + ("" if oom.reserved_bytes is None else f" Reserved: {text.size(oom.reserved_bytes)}.")
+            + (
+                ""
+                if oom.reserved_bytes is None
+                else f" Reserved: {units.size(oom.reserved_bytes)}."
+            )
         )
     ]
     owners = [
         [
-            _place(Place(owner.module, owner.op)) or text.UNKNOWN,
+            _place(Place(owner.module, owner.op)) or units.UNKNOWN,
             owner.memory_kind,
-            text.size(owner.bytes),
+            units.size(owner.bytes),
         ]
         for owner in oom.owners
     ]
@@ -292,7 +293,7 @@ def render(snapshot: Snapshot) -> str:
         [*report.headline(), *map(text.wrapped, steps.sentences(snapshot, SLOW_STEP_LINES))],
         list(advice.findings(report.review)),
         list(report.phases()),
-        [ranks.render(snapshot, text.width())],
+        [ranks.render(snapshot)],
         list(report.regions()),
         list(report.modules()),
         list(report.work()),

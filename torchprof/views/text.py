@@ -1,4 +1,4 @@
-"""Numbers, names and tables as plain text."""
+"""Names, sentences and tables as plain text."""
 
 import io
 import re
@@ -10,30 +10,17 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from torchprof.data.units import UNKNOWN, count, duration, metric, number, percent, size
-
-__all__ = [
-    "UNKNOWN",
-    "columns",
-    "count",
-    "duration",
-    "fitted",
-    "metric",
-    "number",
-    "percent",
-    "plural",
-    "printable",
-    "size",
-    "width",
-    "wrapped",
-]
-
 
 def printable(text: str) -> str:
     """Spells out whatever a terminal would act on instead of showing."""
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def short_kernel_name(name: str) -> str:
+    """Without the return type and the namespaces, which leave no room for the rest."""
+    return re.sub(r"^void |(\w+|\(anonymous namespace\))::", "", name)
 
 
 def plural(amount: int, noun: str) -> str:
