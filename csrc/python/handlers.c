@@ -1,0 +1,292 @@
+/* What the live engine does at each event from the bridge, the collector and the hooks. */
+#include "python/live.h"
+
+#include "core/stalls.h"
+#include "core/usual.h"
+#include "cuda/api_calls.h"
+#include "python/seats.h"
+
+static inline bool enter_named(tp_seat *self, tp_thread *thread, const tp_name *name,
+                               const tp_entry *entry) {
+    if (entry->scope != TP_SCOPE_OP) {
+        tp_follow_autograd(thread);
+    } else if (entry->sequence >= 0) {
+        tp_note_sequence(thread, entry->sequence);
+    }
+    bool entered = tp_enter(thread, tp_now(), name, entry);
+    tp_follow_position(self, thread);
+    return entered;
+}
+
+bool tp_live_enter(const tp_name *name, const tp_entry *entry) {
+    tp_seat *self = tp_find_seat();
+    tp_thread *thread = tp_sit_with_thread(self);
+    bool entered = thread && enter_named(self, thread, name, entry);
+    tp_rise(self);
+    return entered;
+}
+
+TP_APART static void enter(const char *text, const tp_entry *entry) {
+    tp_seat *self = tp_find_seat();
+    tp_thread *thread = tp_sit_with_thread(self);
+    if (TP_LIKELY(thread && !(thread->top->context.moods & TP_MOOD_MUTED))) {
+        const tp_name *name = tp_thread_name(thread, text, entry->scope);
+        if (TP_LIKELY(name)) {
+            enter_named(self, thread, name, entry);
+        }
+    }
+    tp_rise(self);
+}
+
+TP_APART static void enter_other_op(const char *text, uintptr_t token, int64_t sequence,
+                                    const tp_inputs *inputs) {
+    enter(text, &(tp_entry){.token = token, .inputs = inputs, .sequence = sequence});
+}
+
+static void enter_op(const char *text, uintptr_t token, int64_t sequence, const tp_inputs *inputs) {
+    tp_seat *self = tp_sit_quickly();
+    tp_node *node = self ? tp_usual_node(self->thread, text, sequence, inputs) : NULL;
+    if (TP_UNLIKELY(!node)) {
+        enter_other_op(text, token, sequence, inputs);
+        return;
+    }
+    if (sequence >= 0) {
+        tp_note_sequence(self->thread, sequence);
+    }
+    tp_enter_usual(self->thread, tp_now(), node, token, sequence, inputs);
+    tp_rise(self);
+}
+
+static bool leave_here(tp_seat *self, tp_thread *thread, uintptr_t token, bool aborted) {
+    bool found = false;
+    if (TP_LIKELY(thread)) {
+        if (!(thread->top->flags & TP_FRAME_UNNUMBERED)) {
+            tp_follow_autograd(thread);
+        }
+        found = tp_can_leave_usual(thread, token);
+        if (TP_LIKELY(found)) {
+            tp_leave_usual(thread, tp_now(), aborted);
+        } else {
+            found = tp_leave(thread, tp_now(), token, aborted);
+        }
+    }
+    tp_follow_position(self, thread);
+    return found;
+}
+
+/* A bridge that came after the thread did has not been asked for its counter. */
+static bool is_unwinding(const tp_seat *self) {
+    return *(self->exceptions ? self->exceptions
+                              : TP_ACQUIRE(&tp_live.bridge)->exception_counter());
+}
+
+TP_APART static void leave_other(uintptr_t token) {
+    tp_seat *self = tp_find_seat();
+    leave_here(self, tp_sit_with_thread(self), token, is_unwinding(self));
+    tp_rise(self);
+}
+
+static void leave(uintptr_t token) {
+    tp_seat *self = tp_sit_quickly();
+    if (TP_UNLIKELY(!self || !tp_can_leave_usual(self->thread, token))) {
+        leave_other(token);
+        return;
+    }
+    tp_thread *thread = self->thread;
+    if (!(thread->top->flags & TP_FRAME_UNNUMBERED)) {
+        tp_follow_autograd(thread);
+    }
+    tp_leave_usual(thread, tp_now(), *self->exceptions);
+    tp_rise(self);
+}
+
+bool tp_live_leave(uintptr_t token, bool aborted) {
+    tp_seat *self = tp_find_seat();
+    tp_thread *thread = tp_sit_with_thread(self);
+    bool outside = leave_here(self, thread, token, aborted) && tp_outside_modules(thread);
+    tp_rise(self);
+    return outside;
+}
+
+static void leave_range(uintptr_t token, uint64_t starter) {
+    tp_seat *self = tp_find_seat();
+    tp_thread *thread = tp_sit_with_thread(self);
+    if (!leave_here(self, thread, token, false) && thread) {
+        tp_thread *other = tp_engine_find_thread(thread->engine, starter);
+        if (other && other != thread) {
+            tp_leave_by_letter(other, tp_now(), token);
+        }
+    }
+    tp_rise(self);
+}
+
+TP_APART static tp_seat *sit_slowly(void) {
+    tp_seat *self = tp_find_seat();
+    if (tp_sit_with_thread(self)) {
+        return self;
+    }
+    tp_rise(self);
+    return NULL;
+}
+
+/* Null if there is nothing to record into. */
+TP_HOT tp_seat *take_seat(void) {
+    tp_seat *self = tp_sit_quickly();
+    return TP_LIKELY(self) ? self : sit_slowly();
+}
+
+TP_HOT const tp_frame *current_frame(tp_thread *thread) {
+    return TP_LIKELY(tp_is_settled(thread)) ? thread->top : tp_current_frame(thread);
+}
+
+static void allocate(int device, uintptr_t address, int64_t bytes) {
+    tp_seat *self = take_seat();
+    if (TP_UNLIKELY(!self)) {
+        return;
+    }
+    tp_thread *thread = self->thread;
+    const tp_frame *frame = current_frame(thread);
+    bool may_be_activation = frame->node->label.phase == TP_PHASE_FORWARD ||
+                             (frame->node->label.phase == TP_PHASE_OTHER && frame->context.pass);
+    if (may_be_activation && thread->sequence == thread->pass_sequence) {
+        tp_follow_autograd(thread); /* only a pass that builds a graph has any */
+    }
+    tp_ledger *ledger = &thread->engine->ledger;
+    tp_purpose purpose = tp_purpose_of(thread, frame);
+    if (TP_UNLIKELY(tp_ledger_wants_queues(ledger))) {
+        tp_ledger_post(ledger, &thread->memory_queue,
+                       &(tp_memory_event){tp_now(), address, bytes, purpose.pass, purpose.node,
+                                          device, (uint8_t)purpose.kind, false});
+    } else {
+        tp_ledger_allocate(ledger, tp_now(), device, address, bytes, purpose);
+    }
+    tp_rise(self);
+}
+
+/* A thread that only frees gets no tree. */
+static void release(int device, uintptr_t address, int64_t bytes) {
+    tp_seat *self = tp_sit_quickly();
+    tp_engine *engine = self ? self->thread->engine : NULL;
+    tp_thread *thread = self ? self->thread : NULL;
+    if (TP_UNLIKELY(!self)) {
+        self = tp_find_seat();
+        engine = tp_sit(self);
+        thread = engine && self->generation == tp_live.generation ? self->thread : NULL;
+    }
+    uint64_t pass = thread ? thread->top->context.pass : 0;
+    bool in_backward = thread && thread->top->context.backward;
+    if (TP_UNLIKELY(thread && tp_ledger_wants_queues(&engine->ledger))) {
+        tp_ledger_post(
+            &engine->ledger, &thread->memory_queue,
+            &(tp_memory_event){tp_now(), address, bytes, pass, NULL, device, 0, in_backward});
+    } else if (TP_LIKELY(engine)) {
+        tp_ledger_release(&engine->ledger, tp_now(), device, address, bytes, pass, in_backward);
+    }
+    tp_rise(self);
+}
+
+static void reserve(int device, int64_t change) {
+    tp_seat *self = tp_find_seat();
+    tp_engine *engine = tp_sit(self);
+    if (engine) {
+        tp_ledger_reserve(&engine->ledger, tp_now(), device, change);
+    }
+    tp_rise(self);
+}
+
+static void gradient(int device, uintptr_t address) {
+    tp_seat *self = tp_find_seat();
+    tp_engine *engine = tp_sit(self);
+    if (engine) {
+        tp_ledger_identify(&engine->ledger, device, address, 0, NULL, TP_MEMORY_GRADIENTS);
+    }
+    tp_rise(self);
+}
+
+static void out_of_memory(int device, int64_t bytes) {
+    tp_seat *self = tp_find_seat();
+    tp_thread *thread = tp_sit_with_thread(self);
+    if (thread) {
+        tp_allocation_failed(thread, tp_now(), device, bytes);
+    }
+    tp_rise(self);
+}
+
+static bool issue(tp_issue *facts) {
+    tp_seat *self = tp_find_seat();
+    const tp_thread *thread = tp_sit_with_thread(self);
+    if (thread) {
+        *facts = (tp_issue){.time = tp_now(), .phase = thread->top->node->label.phase};
+    }
+    tp_rise(self);
+    return thread != NULL;
+}
+
+const tp_entrance tp_live_entrance = {
+    TP_ENTRANCE_VERSION, enter, enter_op, leave, leave_range, allocate, release, reserve, gradient,
+    out_of_memory,       issue,
+};
+
+static int64_t begin_launch(uint32_t correlation) {
+    int64_t now = tp_now();
+    tp_seat *self = take_seat();
+    if (TP_LIKELY(self)) {
+        tp_launch(self->thread, now, correlation);
+        tp_rise(self);
+    }
+    return now;
+}
+
+static void end_launch(uint32_t correlation, const char *api, int64_t start) {
+    tp_seat *self = take_seat();
+    if (TP_LIKELY(self)) {
+        tp_thread *thread = self->thread;
+        tp_engine *engine = thread->engine;
+        tp_tally_add(&engine->tallies, TP_TALLY_LAUNCHES, 1);
+        if (tp_timeline_enabled(&engine->timeline)) {
+            if (api != self->api_text) {
+                self->api_text = api;
+                self->api_name = tp_intern_api(&engine->names, api);
+            }
+            tp_timeline_add(&engine->timeline, &thread->lane,
+                            (tp_event){.start = start,
+                                       .end = tp_now(),
+                                       .name = self->api_name->id,
+                                       .track = (uint32_t)thread->id,
+                                       .link = correlation,
+                                       .kind = TP_KIND_LAUNCH,
+                                       .phase = thread->top->node->label.phase});
+        }
+        tp_rise(self);
+    }
+}
+
+static void stall(const char *api, int64_t start) {
+    tp_seat *self = tp_find_seat();
+    tp_thread *thread = tp_sit_with_thread(self);
+    if (thread) {
+        tp_add_stall(thread, start, tp_now(), tp_intern_api(&thread->engine->names, api));
+    }
+    tp_rise(self);
+}
+
+static void capture(uint64_t graph_node) {
+    tp_seat *self = tp_find_seat();
+    tp_thread *thread = tp_sit_with_thread(self);
+    if (thread) {
+        tp_capture_graph_node(thread, graph_node);
+    }
+    tp_rise(self);
+}
+
+static void clone_node(uint64_t original, uint64_t clone) {
+    tp_seat *self = tp_find_seat();
+    tp_engine *engine = tp_sit(self);
+    if (engine) {
+        tp_gpu_cloned(&engine->gpu, original, clone);
+    }
+    tp_rise(self);
+}
+
+const tp_collector_host tp_live_collector_host = {tp_now, begin_launch, end_launch,
+                                                  stall,  capture,      clone_node};
