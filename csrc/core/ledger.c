@@ -1,7 +1,8 @@
 #include "core/ledger.h"
 
+#include "core/ledger_parts.h"
+
 #include <stdlib.h>
-#include <string.h>
 
 void tp_ledger_init(tp_ledger *ledger, tp_names *names, tp_timeline *timeline) {
     ledger->names = names;
@@ -21,7 +22,10 @@ static void enter_queued(void *ledger, const tp_memory_event *event);
 TP_APART static void wait_for_lock(tp_ledger *ledger) {
     enum { TOLERATED_COLLISIONS = 256 };
     tp_lock_await(&ledger->lock);
-    if (ledger->collisions < TOLERATED_COLLISIONS && ++ledger->collisions == TOLERATED_COLLISIONS) {
+    if (ledger->collisions < TOLERATED_COLLISIONS) {
+        ledger->collisions++;
+    }
+    if (ledger->collisions == TOLERATED_COLLISIONS && !tp_ledger_wants_queues(ledger)) {
         TP_STORE(&ledger->queueing, true);
     }
 }
@@ -46,8 +50,7 @@ TP_HOT bool follows(tp_ledger *ledger, int device) {
     return true;
 }
 
-/* Takes the lock, unless the event is to be ignored. */
-static bool admit(tp_ledger *ledger, int device) {
+bool tp_ledger_admit(tp_ledger *ledger, int device) {
     take(ledger);
     bool counts = follows(ledger, device);
     if (!counts) {
@@ -118,24 +121,6 @@ TP_APART static void relabel(tp_ledger *ledger, tp_block *block, uint32_t owner,
     restate(ledger, block, 1);
 }
 
-static void hand_level_to_curves(tp_ledger *ledger, int device) {
-    tp_curve_point point = ledger->levels[device].point;
-    for (tp_curve *curve = ledger->curves; curve && point.time; curve = curve->next) {
-        tp_curve_add(curve, device, point);
-    }
-    memset(&ledger->levels[device], 0, sizeof *ledger->levels);
-}
-
-TP_APART static void begin_level(tp_ledger *ledger, int64_t now, int device) {
-    hand_level_to_curves(ledger, device);
-    int64_t until = INT64_MAX;
-    for (const tp_curve *curve = ledger->curves; curve; curve = curve->next) {
-        until = tp_min(until, tp_curve_point_end(curve, now));
-    }
-    ledger->levels[device].until = until;
-    ledger->levels[device].point.reserved = ledger->devices[device].reserved;
-}
-
 /* Raises a device's level for all of the past. */
 static void lift(tp_ledger *ledger, int device, int64_t bytes, int64_t blocks) {
     tp_device_memory *memory = &ledger->devices[device];
@@ -154,7 +139,7 @@ static void lift(tp_ledger *ledger, int device, int64_t bytes, int64_t blocks) {
         mark->live[device] += bytes;
         mark->peaks[device].bytes += bytes;
     }
-    hand_level_to_curves(ledger, device);
+    tp_ledger_hand_over_level(ledger, device);
     for (tp_curve *curve = ledger->curves; curve; curve = curve->next) {
         tp_curve_lift(curve, device, bytes);
     }
@@ -163,7 +148,7 @@ static void lift(tp_ledger *ledger, int device, int64_t bytes, int64_t blocks) {
 TP_HOT void note_level(tp_ledger *ledger, int64_t now, int device) {
     const tp_device_memory *memory = &ledger->devices[device];
     if (TP_UNLIKELY(now >= ledger->levels[device].until)) {
-        begin_level(ledger, now, device);
+        tp_ledger_begin_level(ledger, now, device);
     }
     tp_curve_point *point = &ledger->levels[device].point;
     point->time = now;
@@ -198,7 +183,7 @@ void tp_ledger_enable(tp_ledger *ledger, bool enabled) {
 
 void tp_ledger_set_base(tp_ledger *ledger, int device, int64_t live, int64_t reserved,
                         int64_t blocks) {
-    if (!admit(ledger, device)) {
+    if (!tp_ledger_admit(ledger, device)) {
         return;
     }
     tp_device_memory *memory = &ledger->devices[device];
@@ -214,7 +199,7 @@ void tp_ledger_set_base(tp_ledger *ledger, int device, int64_t live, int64_t res
     } else {
         tp_tally_add(ledger->names->tallies, TP_TALLY_FAILED_ALLOCATIONS, 1);
     }
-    hand_level_to_curves(ledger, device);
+    tp_ledger_hand_over_level(ledger, device);
     memory->reserved = reserved;
     memory->peak.reserved = tp_max(memory->peak.reserved, reserved);
     tp_lock_give(&ledger->lock);
@@ -370,11 +355,11 @@ void tp_ledger_post(tp_ledger *ledger, tp_memory_queue **queue, const tp_memory_
 }
 
 void tp_ledger_reserve(tp_ledger *ledger, int64_t now, int device, int64_t change) {
-    if (admit(ledger, device)) {
+    if (tp_ledger_admit(ledger, device)) {
         tp_device_memory *memory = &ledger->devices[device];
         memory->reserved = tp_max(0, memory->reserved + change);
         memory->peak.reserved = tp_max(memory->peak.reserved, memory->reserved);
-        hand_level_to_curves(ledger, device);
+        tp_ledger_hand_over_level(ledger, device);
         note_level(ledger, now, device);
         tp_lock_give(&ledger->lock);
     }
@@ -403,7 +388,7 @@ static void take_in(tp_ledger *ledger, const tp_block *block) {
 
 void tp_ledger_identify(tp_ledger *ledger, int device, uintptr_t address, int64_t bytes,
                         tp_node *node, tp_memory_kind kind) {
-    if (!address || !admit(ledger, device)) {
+    if (!address || !tp_ledger_admit(ledger, device)) {
         return;
     }
     tp_block *block = tp_blocks_find(&ledger->blocks, device, address);
@@ -420,96 +405,9 @@ void tp_ledger_identify(tp_ledger *ledger, int device, uintptr_t address, int64_
     tp_lock_give(&ledger->lock);
 }
 
-void tp_ledger_suspect_shortage(tp_ledger *ledger, int64_t now, int device, int64_t request,
-                                const tp_node *node) {
-    if (!admit(ledger, device)) {
-        return;
-    }
-    const tp_device_memory *memory = &ledger->devices[device];
-    tp_shortage *shortage = &ledger->suspected;
-    free(shortage->owners);
-    *shortage = (tp_shortage){now, device, request, memory->live, memory->reserved, node, NULL, 0};
-    shortage->owners = malloc((ledger->count + 1) * sizeof *shortage->owners);
-    for (; shortage->owners && shortage->count < ledger->count; shortage->count++) {
-        shortage->owners[shortage->count] = ledger->owners[shortage->count].live;
-    }
-    tp_lock_give(&ledger->lock);
-}
-
-void tp_ledger_confirm_shortage(tp_ledger *ledger) {
-    tp_ledger_take(ledger);
-    if (ledger->suspected.time) {
-        free(ledger->confirmed.owners);
-        ledger->confirmed = ledger->suspected;
-        ledger->suspected = (tp_shortage){0};
-    }
-    tp_lock_give(&ledger->lock);
-}
-
-static tp_device_memory settle_watches(tp_ledger *ledger, int device) {
-    tp_device_memory *memory = &ledger->devices[device];
-    for (tp_peak_watch *watch = ledger->watches; watch; watch = watch->next) {
-        if (watch->device == device) {
-            watch->peak = tp_max(watch->peak, memory->recent_peak);
-        }
-    }
-    memory->recent_peak = memory->live;
-    return *memory;
-}
-
-void tp_ledger_begin_watch(tp_ledger *ledger, tp_peak_watch *watch, int device) {
-    tp_ledger_take(ledger);
-    tp_device_memory memory = settle_watches(ledger, device);
-    *watch = (tp_peak_watch){ledger->watches, device, memory.live, memory.blocks, memory.live};
-    ledger->watches = watch;
-    tp_lock_give(&ledger->lock);
-}
-
-tp_device_memory tp_ledger_end_watch(tp_ledger *ledger, tp_peak_watch *watch) {
-    tp_ledger_take(ledger);
-    tp_device_memory memory = settle_watches(ledger, watch->device);
-    TP_UNLINK(ledger->watches, watch);
-    tp_lock_give(&ledger->lock);
-    return memory;
-}
-
 tp_device_memory tp_ledger_device(tp_ledger *ledger, int device) {
     tp_ledger_take(ledger);
     tp_device_memory memory = ledger->devices[device];
     tp_lock_give(&ledger->lock);
     return memory;
-}
-
-void tp_ledger_add_curve(tp_ledger *ledger, tp_curve *curve) {
-    tp_ledger_take(ledger);
-    for (int device = 0; device < TP_MAX_DEVICES; device++) {
-        const tp_device_memory *memory = &ledger->devices[device];
-        if (memory->used) {
-            hand_level_to_curves(ledger, device);
-            tp_curve_add(
-                curve, device,
-                (tp_curve_point){curve->start, memory->live, memory->live, memory->reserved});
-        }
-    }
-    curve->next = ledger->curves;
-    ledger->curves = curve;
-    tp_lock_give(&ledger->lock);
-}
-
-void tp_ledger_remove_curve(tp_ledger *ledger, tp_curve *curve) {
-    tp_ledger_take(ledger);
-    TP_UNLINK(ledger->curves, curve);
-    tp_lock_give(&ledger->lock);
-}
-
-bool tp_ledger_read_curve(tp_ledger *ledger, const tp_curve *curve, int device,
-                          tp_curve_point *points) {
-    tp_ledger_take(ledger);
-    hand_level_to_curves(ledger, device);
-    const tp_curve_point *known = curve->points[device];
-    if (known) {
-        memcpy(points, known, TP_CURVE_POINTS * sizeof *points);
-    }
-    tp_lock_give(&ledger->lock);
-    return known != NULL;
 }

@@ -1,0 +1,110 @@
+/* What follows the ledger without changing its accounts: curves, shortages and watches. */
+#include "core/ledger_parts.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+void tp_ledger_hand_over_level(tp_ledger *ledger, int device) {
+    tp_curve_point point = ledger->levels[device].point;
+    for (tp_curve *curve = ledger->curves; curve && point.time; curve = curve->next) {
+        tp_curve_add(curve, device, point);
+    }
+    memset(&ledger->levels[device], 0, sizeof *ledger->levels);
+}
+
+TP_APART void tp_ledger_begin_level(tp_ledger *ledger, int64_t now, int device) {
+    tp_ledger_hand_over_level(ledger, device);
+    int64_t until = INT64_MAX;
+    for (const tp_curve *curve = ledger->curves; curve; curve = curve->next) {
+        until = tp_min(until, tp_curve_point_end(curve, now));
+    }
+    ledger->levels[device].until = until;
+    ledger->levels[device].point.reserved = ledger->devices[device].reserved;
+}
+
+void tp_ledger_suspect_shortage(tp_ledger *ledger, int64_t now, int device, int64_t request,
+                                const tp_node *node) {
+    if (!tp_ledger_admit(ledger, device)) {
+        return;
+    }
+    const tp_device_memory *memory = &ledger->devices[device];
+    tp_shortage *shortage = &ledger->suspected;
+    free(shortage->owners);
+    *shortage = (tp_shortage){now, device, request, memory->live, memory->reserved, node, NULL, 0};
+    shortage->owners = malloc((ledger->count + 1) * sizeof *shortage->owners);
+    for (; shortage->owners && shortage->count < ledger->count; shortage->count++) {
+        shortage->owners[shortage->count] = ledger->owners[shortage->count].live;
+    }
+    tp_lock_give(&ledger->lock);
+}
+
+void tp_ledger_confirm_shortage(tp_ledger *ledger) {
+    tp_ledger_take(ledger);
+    if (ledger->suspected.time) {
+        free(ledger->confirmed.owners);
+        ledger->confirmed = ledger->suspected;
+        ledger->suspected = (tp_shortage){0};
+    }
+    tp_lock_give(&ledger->lock);
+}
+
+static tp_device_memory settle_watches(tp_ledger *ledger, int device) {
+    tp_device_memory *memory = &ledger->devices[device];
+    for (tp_peak_watch *watch = ledger->watches; watch; watch = watch->next) {
+        if (watch->device == device) {
+            watch->peak = tp_max(watch->peak, memory->recent_peak);
+        }
+    }
+    memory->recent_peak = memory->live;
+    return *memory;
+}
+
+void tp_ledger_begin_watch(tp_ledger *ledger, tp_peak_watch *watch, int device) {
+    tp_ledger_take(ledger);
+    tp_device_memory memory = settle_watches(ledger, device);
+    *watch = (tp_peak_watch){ledger->watches, device, memory.live, memory.blocks, memory.live};
+    ledger->watches = watch;
+    tp_lock_give(&ledger->lock);
+}
+
+tp_device_memory tp_ledger_end_watch(tp_ledger *ledger, tp_peak_watch *watch) {
+    tp_ledger_take(ledger);
+    tp_device_memory memory = settle_watches(ledger, watch->device);
+    TP_UNLINK(ledger->watches, watch);
+    tp_lock_give(&ledger->lock);
+    return memory;
+}
+
+void tp_ledger_add_curve(tp_ledger *ledger, tp_curve *curve) {
+    tp_ledger_take(ledger);
+    for (int device = 0; device < TP_MAX_DEVICES; device++) {
+        const tp_device_memory *memory = &ledger->devices[device];
+        if (memory->used) {
+            tp_ledger_hand_over_level(ledger, device);
+            tp_curve_add(
+                curve, device,
+                (tp_curve_point){curve->start, memory->live, memory->live, memory->reserved});
+        }
+    }
+    curve->next = ledger->curves;
+    ledger->curves = curve;
+    tp_lock_give(&ledger->lock);
+}
+
+void tp_ledger_remove_curve(tp_ledger *ledger, tp_curve *curve) {
+    tp_ledger_take(ledger);
+    TP_UNLINK(ledger->curves, curve);
+    tp_lock_give(&ledger->lock);
+}
+
+bool tp_ledger_read_curve(tp_ledger *ledger, const tp_curve *curve, int device,
+                          tp_curve_point *points) {
+    tp_ledger_take(ledger);
+    tp_ledger_hand_over_level(ledger, device);
+    const tp_curve_point *known = curve->points[device];
+    if (known) {
+        memcpy(points, known, TP_CURVE_POINTS * sizeof *points);
+    }
+    tp_lock_give(&ledger->lock);
+    return known != NULL;
+}
