@@ -28,8 +28,11 @@ typedef enum {
     TP_KIND_MEMSET,
     TP_KIND_MEMORY,
     TP_KIND_LAUNCH, /* in the timeline only */
-    TP_KIND_COUNT
 } tp_kind;
+
+static inline bool tp_is_gpu_kind(int64_t kind) {
+    return kind == TP_KIND_KERNEL || kind == TP_KIND_COPY || kind == TP_KIND_MEMSET;
+}
 
 typedef enum {
     TP_PHASE_OTHER,

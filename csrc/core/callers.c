@@ -1,6 +1,6 @@
 #include "core/callers.h"
 
-#include "core/table.h"
+#include "core/containers.h"
 
 #include <stdlib.h>
 

@@ -1,4 +1,4 @@
-/* The one entrance: what every source tells the engine about a thread. Times must not go back. */
+/* What every source tells the engine about a thread. Times must not go back. */
 #ifndef TP_CORE_CALLS_H
 #define TP_CORE_CALLS_H
 

@@ -95,7 +95,12 @@ void tp_gpu_cloned(tp_gpu *gpu, uint64_t original, uint64_t clone);
 /* Takes records in any order, and sorts them. One thread at a time. */
 void tp_gpu_add(tp_gpu *gpu, tp_gpu_record *records, size_t count);
 
-/* Marks are made in order of time. */
+/* Marks are made one at a time and in order, but two threads may read the clock in one order and
+ * get here in the other. */
+static inline int64_t tp_gpu_next_mark_time(const tp_gpu *gpu, int64_t now) {
+    return gpu->newest_mark ? tp_max(now, gpu->newest_mark->time) : now;
+}
+
 bool tp_gpu_mark_init(tp_gpu *gpu, tp_gpu_mark *mark, int64_t now);
 void tp_gpu_mark_destroy(tp_gpu *gpu, tp_gpu_mark *mark);
 

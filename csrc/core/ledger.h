@@ -157,9 +157,9 @@ void tp_ledger_suspect_shortage(tp_ledger *ledger, int64_t now, int device, int6
                                 const tp_node *node);
 void tp_ledger_confirm_shortage(tp_ledger *ledger);
 
-/* A watch ends before its memory goes, and then gives the device as it stands. */
+/* A watch must end before its memory goes. */
 void tp_ledger_begin_watch(tp_ledger *ledger, tp_peak_watch *watch, int device);
-tp_device_memory tp_ledger_end_watch(tp_ledger *ledger, tp_peak_watch *watch);
+void tp_ledger_end_watch(tp_ledger *ledger, tp_peak_watch *watch);
 tp_device_memory tp_ledger_device(tp_ledger *ledger, int device);
 
 void tp_ledger_add_curve(tp_ledger *ledger, tp_curve *curve);

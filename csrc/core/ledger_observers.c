@@ -67,12 +67,11 @@ void tp_ledger_begin_watch(tp_ledger *ledger, tp_peak_watch *watch, int device) 
     tp_lock_give(&ledger->lock);
 }
 
-tp_device_memory tp_ledger_end_watch(tp_ledger *ledger, tp_peak_watch *watch) {
+void tp_ledger_end_watch(tp_ledger *ledger, tp_peak_watch *watch) {
     tp_ledger_take(ledger);
-    tp_device_memory memory = settle_watches(ledger, watch->device);
+    settle_watches(ledger, watch->device);
     TP_UNLINK(ledger->watches, watch);
     tp_lock_give(&ledger->lock);
-    return memory;
 }
 
 void tp_ledger_add_curve(tp_ledger *ledger, tp_curve *curve) {

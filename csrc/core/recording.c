@@ -35,8 +35,7 @@ static bool push_mark(tp_recording *recording, int64_t now) {
     if (!mark) {
         return false;
     }
-    /* Two threads may read the clock in one order and get here in the other. */
-    mark->time = engine->gpu.newest_mark ? tp_max(now, engine->gpu.newest_mark->time) : now;
+    mark->time = tp_gpu_next_mark_time(&engine->gpu, now);
     mark->steps = recording->steps.finished;
     if (copy_counters(engine, mark) && tp_gpu_mark_init(&engine->gpu, &mark->gpu, mark->time)) {
         if (tp_ledger_mark_init(&engine->ledger, &mark->ledger, mark->time)) {
@@ -128,10 +127,6 @@ static void read_live_bytes(tp_ledger *ledger, int64_t *cpu, int64_t *fullest_gp
     tp_lock_give(&ledger->lock);
 }
 
-static bool may_end_warmup(int64_t steps) {
-    return steps < (1 << TP_WARMUP_MARKS) && (steps & (steps - 1)) == 0;
-}
-
 /* A mark takes some tens of nanoseconds a node, which must not show in the steps' time. */
 static bool is_worth_moving(const tp_mark *mark, int64_t steps, int64_t now) {
     enum { FREE_NODES = 256, RUN_NS_PER_NODE = 20000 };
@@ -174,8 +169,8 @@ static void end_step(tp_recording *recording, int64_t now, tp_step_source source
     pop_marks(recording, recording->stale_marks ? 1 : TP_MAX_MARKS);
     recording->stale_marks = false;
     const tp_mark *last = recording->marks[recording->mark_count - 1];
-    if (may_end_warmup(steps) || steps == last->steps || is_worth_moving(last, steps, now)) {
-        if (steps == last->steps || !may_end_warmup(last->steps)) {
+    if (tp_may_end_warmup(steps) || steps == last->steps || is_worth_moving(last, steps, now)) {
+        if (steps == last->steps || !tp_may_end_warmup(last->steps)) {
             pop_marks(recording, recording->mark_count - 1);
         }
         push_mark(recording, now);

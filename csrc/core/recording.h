@@ -10,6 +10,7 @@
  * where it was last read to. The parts between them let a reader leave out the warm-up, and what
  * the program did after its steps. */
 enum { TP_WARMUP_MARKS = 7, TP_MAX_MARKS = TP_WARMUP_MARKS + 3 };
+_Static_assert(1 << (TP_WARMUP_MARKS - 1) == TP_EARLY_STEPS, "each end of warm-up has a mark");
 
 /* The first boundary from a stronger source discards all those from weaker ones. */
 typedef enum {

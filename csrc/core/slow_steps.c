@@ -22,7 +22,7 @@ struct tp_toll {
 static tp_toll *take_toll(tp_engine *engine, int64_t now, int64_t steps) {
     uint32_t count = TP_ACQUIRE(&engine->forest.count);
     tp_toll *toll = malloc(sizeof *toll + (count * sizeof *toll->nodes));
-    now = engine->gpu.newest_mark ? tp_max(now, engine->gpu.newest_mark->time) : now;
+    now = tp_gpu_next_mark_time(&engine->gpu, now);
     if (!toll || !tp_gpu_mark_init(&engine->gpu, &toll->gpu, now)) {
         free(toll);
         return NULL;
@@ -109,9 +109,8 @@ void tp_slow_steps_judge(tp_slow_steps *slow, int64_t index, const tp_step *step
     int64_t wall_ns = step->end - step->start;
     /* The margin keeps steps that only ever grow, as in generation, from each taking a toll. */
     bool kept = wall_ns - (wall_ns / 64) > place->wall_ns;
-    /* Warm-up is left out after steps 1, 2, 4 ..., and must not reach into a later step's tolls. */
-    bool may_end_warmup = index < TP_EARLY_STEPS && (index & (index + 1)) == 0;
-    bool due = kept || may_end_warmup || step->end >= slow->latest->next_due;
+    /* Warm-up is left out, and must not reach into a later step's tolls. */
+    bool due = kept || tp_may_end_warmup(index + 1) || step->end >= slow->latest->next_due;
     tp_toll *toll = due ? take_toll(engine, step->end, index + 1) : NULL;
     if (!toll) {
         return;

@@ -8,9 +8,13 @@
 
 #include "core/engine.h"
 
-/* The steps that may turn out to be warm-up have places of their own, or they would take them all.
- */
+/* The steps that may turn out to be warm-up have places of their own, or they would take all. */
 enum { TP_EARLY_STEPS = 64, TP_SLOW_PLACES = 5, TP_MAX_SLOW_STEPS = 2 * TP_SLOW_PLACES };
+
+/* Warm-up is none, or the first 1, 2, 4 ... steps. */
+static inline bool tp_may_end_warmup(int64_t steps) {
+    return steps <= TP_EARLY_STEPS && (steps & (steps - 1)) == 0;
+}
 
 typedef struct tp_toll tp_toll;
 

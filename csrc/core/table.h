@@ -55,10 +55,6 @@ typedef struct {
     bool failed; /* memory ran out: the rows are incomplete */
 } tp_table;
 
-static inline bool tp_is_gpu_kind(int64_t kind) {
-    return kind == TP_KIND_KERNEL || kind == TP_KIND_COPY || kind == TP_KIND_MEMSET;
-}
-
 static inline void tp_add_wrapping(int64_t *sum, int64_t amount) {
     *sum = (int64_t)((uint64_t)*sum + (uint64_t)amount);
 }

@@ -49,11 +49,7 @@ PyObject *tp_read_collectives(tp_engine *engine) {
     PyObject *compute = copy_log(engine, copy) ? PyList_New(0) : PyErr_NoMemory();
     for (int device = 0; device < TP_MAX_DEVICES; device++) {
         if (compute && copy->compute[device].count) {
-            PyObject *item = read_compute(device, &copy->compute[device]);
-            if (!item || PyList_Append(compute, item) < 0) {
-                Py_CLEAR(compute);
-            }
-            Py_XDECREF(item);
+            tp_append(&compute, read_compute(device, &copy->compute[device]));
         }
         tp_busy_free(&copy->compute[device]);
     }

@@ -86,10 +86,7 @@ static PyObject *describe_gpus(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(
         PyObject *item = Py_BuildValue(
             "isLiiiii", ordinal, facts.name, (long long)facts.total_bytes, facts.major, facts.minor,
             facts.multiprocessors, facts.memory_clock_khz, facts.bus_width_bits);
-        if (!item || PyList_Append(list, item) < 0) {
-            Py_CLEAR(list);
-        }
-        Py_XDECREF(item);
+        tp_append(&list, item);
     }
     return list;
 }

@@ -23,6 +23,18 @@ int tp_add_tables(PyObject *module);
 int tp_add_traces(PyObject *module);
 int tp_add_termination(PyObject *module);
 
+/* Steals `item`, which may be null. After a failure the list is null too. */
+static inline void tp_append(PyObject **list, PyObject *item) {
+    if (*list && (!item || PyList_Append(*list, item) < 0)) {
+        Py_CLEAR(*list);
+    }
+    Py_XDECREF(item);
+}
+
+static inline PyObject *tp_decode_name(const tp_name *name) {
+    return PyUnicode_DecodeUTF8(name->text, name->length, "replace");
+}
+
 /* Null, with an exception, while nothing records. */
 tp_engine *tp_require_engine(void);
 

@@ -91,7 +91,7 @@ static PyObject *module_name(PyObject *Py_UNUSED(self), PyObject *module) {
     if (!known || !known->name) {
         Py_RETURN_NONE;
     }
-    return PyUnicode_DecodeUTF8(known->name->text, known->name->length, "replace");
+    return tp_decode_name(known->name);
 }
 
 static bool compiling(void) {

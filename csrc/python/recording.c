@@ -103,18 +103,6 @@ static PyObject *recording_thaw(PyObject *self, PyObject *Py_UNUSED(unused)) {
     Py_RETURN_NONE;
 }
 
-/* Steals `item`, which may be null. After a failure the list is null too. */
-static void append(PyObject **list, PyObject *item) {
-    if (*list && (!item || PyList_Append(*list, item) < 0)) {
-        Py_CLEAR(*list);
-    }
-    Py_XDECREF(item);
-}
-
-static PyObject *decode(const tp_name *name) {
-    return PyUnicode_DecodeUTF8(name->text, name->length, "replace");
-}
-
 /* The module, the operator and the phase. */
 static PyObject *describe_place(const tp_names *names, const tp_node *node) {
     bool in_op = node && (node->label.kind == TP_KIND_OP || node->label.kind == TP_KIND_MARKER);
@@ -124,8 +112,9 @@ static PyObject *describe_place(const tp_names *names, const tp_node *node) {
         node = node->parent;
     }
     return Py_BuildValue(
-        "NNi", decode(node && node->module ? node->module->label.name : names->none),
-        decode(in_op ? node->label.name : names->none), node ? node->label.phase : TP_PHASE_OTHER);
+        "NNi", tp_decode_name(node && node->module ? node->module->label.name : names->none),
+        tp_decode_name(in_op ? node->label.name : names->none),
+        node ? node->label.phase : TP_PHASE_OTHER);
 }
 
 static PyObject *read_part(tp_recording *recording, size_t index) {
@@ -138,15 +127,15 @@ static PyObject *read_part(tp_recording *recording, size_t index) {
         const tp_interval *span = &part.spans[device];
         const tp_memory_use *use = &part.memory[device];
         if (span->start <= span->end) {
-            append(&spans,
-                   Py_BuildValue("iLL", device, (long long)span->start, (long long)span->end));
+            tp_append(&spans,
+                      Py_BuildValue("iLL", device, (long long)span->start, (long long)span->end));
         }
         if (spans && use->used) {
-            append(&memory,
-                   Py_BuildValue("iLLLLN", device, (long long)use->start_bytes,
-                                 (long long)use->peak.bytes, (long long)use->peak.reserved,
-                                 (long long)use->peak.time,
-                                 describe_place(&recording->engine->names, use->peak.node)));
+            tp_append(&memory,
+                      Py_BuildValue("iLLLLN", device, (long long)use->start_bytes,
+                                    (long long)use->peak.bytes, (long long)use->peak.reserved,
+                                    (long long)use->peak.time,
+                                    describe_place(&recording->engine->names, use->peak.node)));
         }
     }
     return Py_BuildValue("LLLNNN", (long long)part.start, (long long)part.end,
@@ -166,7 +155,7 @@ static PyObject *recording_parts(PyObject *self, PyObject *Py_UNUSED(unused)) {
     tp_recording *recording = require_frozen(self);
     PyObject *parts = recording ? PyList_New(0) : NULL;
     for (size_t index = 0; parts && index + 1 < recording->mark_count; index++) {
-        append(&parts, read_part(recording, index));
+        tp_append(&parts, read_part(recording, index));
     }
     return parts;
 }
@@ -211,11 +200,11 @@ static PyObject *recording_slow_steps(PyObject *self, PyObject *argument) {
             tp_table_free(&tables[i]);
             continue;
         }
-        append(&list,
-               Py_BuildValue("LLLLLN", (long long)steps[i].index, (long long)steps[i].wall_ns,
-                             (long long)steps[i].paused_ns[TP_PAUSE_COLLECTING],
-                             (long long)steps[i].paused_ns[TP_PAUSE_COMPILING],
-                             (long long)steps[i].steps, tp_table_to_bytes(&tables[i])));
+        tp_append(&list,
+                  Py_BuildValue("LLLLLN", (long long)steps[i].index, (long long)steps[i].wall_ns,
+                                (long long)steps[i].paused_ns[TP_PAUSE_COLLECTING],
+                                (long long)steps[i].paused_ns[TP_PAUSE_COMPILING],
+                                (long long)steps[i].steps, tp_table_to_bytes(&tables[i])));
     }
     return list;
 }
@@ -226,7 +215,7 @@ static PyObject *recording_curves(PyObject *self, PyObject *Py_UNUSED(unused)) {
     for (int device = 0; curves && device < TP_MAX_DEVICES; device++) {
         tp_curve_point points[TP_CURVE_POINTS];
         if (tp_recording_curve(recording, device, points)) {
-            append(&curves, Py_BuildValue("iy#", device, points, (Py_ssize_t)sizeof points));
+            tp_append(&curves, Py_BuildValue("iy#", device, points, (Py_ssize_t)sizeof points));
         }
     }
     return curves;
@@ -236,7 +225,7 @@ static PyObject *recording_tallies(PyObject *self, PyObject *Py_UNUSED(unused)) 
     tp_recording *recording = require_open(self);
     PyObject *counts = recording ? PyList_New(0) : NULL;
     for (tp_tally tally = 0; counts && tally < TP_TALLY_COUNT; tally++) {
-        append(&counts, PyLong_FromLongLong(tp_recording_tally(recording, tally)));
+        tp_append(&counts, PyLong_FromLongLong(tp_recording_tally(recording, tally)));
     }
     return counts;
 }
@@ -255,7 +244,7 @@ static PyObject *recording_names(PyObject *self, PyObject *Py_UNUSED(unused)) {
     tp_recording *recording = require_open(self);
     PyObject *list = recording ? PyList_New(0) : NULL;
     for (uint32_t id = 0; list && id < TP_ACQUIRE(&recording->engine->names.count); id++) {
-        append(&list, decode(recording->engine->names.by_id[id]));
+        tp_append(&list, tp_decode_name(recording->engine->names.by_id[id]));
     }
     return list;
 }

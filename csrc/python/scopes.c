@@ -23,6 +23,42 @@ static PyObject *as_backward(PyObject *Py_UNUSED(module), PyObject *function) {
     return PyCFunction_New(&method, function);
 }
 
+/* `pair` has a method, and what gives the name of its range from `self`. */
+static PyObject *call_in_range(PyObject *pair, PyObject *const *args, Py_ssize_t count,
+                               PyObject *keyword_names) {
+    tp_entry entry = {.scope = TP_SCOPE_RANGE, .sequence = -1};
+    entry.token = (uintptr_t)&entry;
+    bool entered = false;
+    if (tp_live_engine() && count > 0) {
+        PyObject *text = PyObject_CallOneArg(PyTuple_GET_ITEM(pair, 1), args[0]);
+        tp_engine *engine = text && PyUnicode_Check(text) ? tp_live_engine() : NULL;
+        const tp_name *name = engine ? tp_intern_object(engine, text) : NULL;
+        Py_XDECREF(text);
+        if (PyErr_Occurred()) {
+            return NULL; /* an interrupt: the namer catches the rest */
+        }
+        entered = name && tp_live_enter(name, &entry);
+    }
+    PyObject *result =
+        PyObject_Vectorcall(PyTuple_GET_ITEM(pair, 0), args, (size_t)count, keyword_names);
+    if (entered) {
+        tp_live_leave(entry.token, !result);
+    }
+    return result;
+}
+
+static PyObject *as_range(PyObject *Py_UNUSED(module), PyObject *args) {
+    static PyMethodDef method = {"in_range", TP_FASTCALL(call_in_range),
+                                 METH_FASTCALL | METH_KEYWORDS, NULL};
+    if (PyTuple_GET_SIZE(args) != 2) {
+        return PyErr_Format(PyExc_TypeError, "as_range() takes a method and its namer");
+    }
+    PyObject *function = PyCFunction_New(&method, args);
+    PyObject *bindable = function ? PyInstanceMethod_New(function) : NULL;
+    Py_XDECREF(function);
+    return bindable;
+}
+
 /* `pair` has the function, and dynamo's set_eval_frame. */
 static PyObject *call_untraced(PyObject *pair, PyObject *const *args, Py_ssize_t count,
                                PyObject *keyword_names) {
@@ -79,11 +115,9 @@ static PyObject *end_compile(PyObject *Py_UNUSED(module), PyObject *argument) {
 
 int tp_add_scopes(PyObject *module) {
     static PyMethodDef functions[] = {
-        {"as_backward", as_backward, METH_O, NULL},
-        {"untraced", untraced, METH_VARARGS, NULL},
-        {"begin_compile", begin_compile, METH_O, NULL},
-        {"end_compile", end_compile, METH_O, NULL},
-        {0},
+        {"as_backward", as_backward, METH_O, NULL}, {"as_range", as_range, METH_VARARGS, NULL},
+        {"untraced", untraced, METH_VARARGS, NULL}, {"begin_compile", begin_compile, METH_O, NULL},
+        {"end_compile", end_compile, METH_O, NULL}, {0},
     };
     return PyModule_AddFunctions(module, functions);
 }

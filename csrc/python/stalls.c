@@ -1,5 +1,4 @@
-/* Garbage collections and waits for data as they happen, and what a saved timeline says about
- * stalls. */
+/* Garbage collections as they happen, and what a saved timeline says about stalls. */
 #include "python/extension.h"
 
 #include "core/callers.h"
@@ -26,42 +25,6 @@ static PyObject *on_collection(PyObject *Py_UNUSED(module), PyObject *const *arg
     tp_live_done();
     start = 0;
     Py_RETURN_NONE;
-}
-
-/* `pair` has a method, and what gives the name of its range from `self`. */
-static PyObject *call_in_range(PyObject *pair, PyObject *const *args, Py_ssize_t count,
-                               PyObject *keyword_names) {
-    tp_entry entry = {.scope = TP_SCOPE_RANGE, .sequence = -1};
-    entry.token = (uintptr_t)&entry;
-    bool entered = false;
-    if (tp_live_engine() && count > 0) {
-        PyObject *text = PyObject_CallOneArg(PyTuple_GET_ITEM(pair, 1), args[0]);
-        tp_engine *engine = text && PyUnicode_Check(text) ? tp_live_engine() : NULL;
-        const tp_name *name = engine ? tp_intern_object(engine, text) : NULL;
-        Py_XDECREF(text);
-        if (PyErr_Occurred()) {
-            return NULL; /* an interrupt: the namer catches the rest */
-        }
-        entered = name && tp_live_enter(name, &entry);
-    }
-    PyObject *result =
-        PyObject_Vectorcall(PyTuple_GET_ITEM(pair, 0), args, (size_t)count, keyword_names);
-    if (entered) {
-        tp_live_leave(entry.token, !result);
-    }
-    return result;
-}
-
-static PyObject *as_range(PyObject *Py_UNUSED(module), PyObject *args) {
-    static PyMethodDef method = {"in_range", TP_FASTCALL(call_in_range),
-                                 METH_FASTCALL | METH_KEYWORDS, NULL};
-    if (PyTuple_GET_SIZE(args) != 2) {
-        return PyErr_Format(PyExc_TypeError, "as_range() takes a method and its namer");
-    }
-    PyObject *function = PyCFunction_New(&method, args);
-    PyObject *bindable = function ? PyInstanceMethod_New(function) : NULL;
-    Py_XDECREF(function);
-    return bindable;
 }
 
 static PyObject *stall_named(PyObject *Py_UNUSED(module), PyObject *name) {
@@ -114,7 +77,6 @@ static PyObject *find_callers(PyObject *Py_UNUSED(module), PyObject *args) {
 int tp_add_stalls(PyObject *module) {
     static PyMethodDef functions[] = {
         {"on_collection", TP_FASTCALL(on_collection), METH_FASTCALL, NULL},
-        {"as_range", as_range, METH_VARARGS, NULL},
         {"stall_named", stall_named, METH_O, NULL},
         {"find_gaps", find_gaps, METH_VARARGS, NULL},
         {"find_callers", find_callers, METH_VARARGS, NULL},

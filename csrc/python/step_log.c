@@ -90,11 +90,7 @@ static PyObject *log_walls(PyObject *self, PyObject *argument) {
     long long count = PyLong_AsLongLong(argument);
     PyObject *walls = PyErr_Occurred() ? NULL : PyList_New(0);
     for (int64_t back = kept_of(log, count); walls && back > 0; back--) {
-        PyObject *wall = PyLong_FromLongLong(length(newest(log, back)));
-        if (!wall || PyList_Append(walls, wall) < 0) {
-            Py_CLEAR(walls);
-        }
-        Py_XDECREF(wall);
+        tp_append(&walls, PyLong_FromLongLong(length(newest(log, back))));
     }
     return walls;
 }

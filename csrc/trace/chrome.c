@@ -58,14 +58,13 @@ static inline void put_string(pen *out, const char *key, int64_t id) {
     put_text(out, text.text, text.length);
 }
 
-static bool on_gpu(const tp_event *event) {
-    return event->kind >= TP_KIND_KERNEL && event->kind <= TP_KIND_MEMSET;
-}
-
 static void put_place(pen *out, const tp_event *event, int64_t time) {
-    put_number(out, ",\"pid\":", on_gpu(event) ? event->device - 1 : out->setting->process);
+    put_number(
+        out, ",\"pid\":", tp_is_gpu_kind(event->kind) ? event->device - 1 : out->setting->process);
     put_number(out, ",\"tid\":",
-               event->track + (on_gpu(event) ? (int64_t)event->flags * TP_STREAM_ROW_STRIDE : 0));
+               event->track + (tp_is_gpu_kind(event->kind)
+                                   ? (int64_t)event->flags * TP_STREAM_ROW_STRIDE
+                                   : 0));
     put_microseconds(out, ",\"ts\":", out->setting->origin, time);
 }
 
@@ -159,14 +158,15 @@ static void put_launch_or_gpu_work(pen *out, const tp_event *event) {
         event->link ? (int64_t)((uint64_t)out->setting->first_correlation + event->link) : 0;
     begin_span(out, event);
     put_number(out, ",\"correlation\":", correlation);
-    if (on_gpu(event)) {
+    if (tp_is_gpu_kind(event->kind)) {
         put_number(out, ",\"device\":", event->device - 1);
         put_number(out, ",\"stream\":", event->track);
         if (event->kind != TP_KIND_KERNEL) {
             put_number(out, ",\"bytes\":", event->value);
         }
     }
-    put(out, on_gpu(event) ? "}},\n{\"ph\":\"f\",\"bp\":\"e\"" : "}},\n{\"ph\":\"s\"");
+    put(out,
+        tp_is_gpu_kind(event->kind) ? "}},\n{\"ph\":\"f\",\"bp\":\"e\"" : "}},\n{\"ph\":\"s\"");
     put_number(out, ",\"cat\":\"ac2g\",\"name\":\"ac2g\",\"id\":", correlation);
     put_place(out, event, event->start);
     put(out, "}");
@@ -200,7 +200,7 @@ void tp_format_trace(const tp_event *events, size_t count, const tp_trace_settin
         pen out = {output->text + output->length, setting};
         if (event->kind == TP_KIND_MEMORY) {
             put_memory(&out, event);
-        } else if (on_gpu(event) || event->kind == TP_KIND_LAUNCH) {
+        } else if (tp_is_gpu_kind(event->kind) || event->kind == TP_KIND_LAUNCH) {
             put_launch_or_gpu_work(&out, event);
         } else if (event->flags & TP_EVENT_OVERLAPPED) {
             put_overlapped(&out, event);

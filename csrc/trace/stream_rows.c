@@ -1,7 +1,6 @@
 #include "trace/stream_rows.h"
 
 #include "core/busy.h"
-#include "core/table.h"
 
 #include <stdlib.h>
 
