@@ -14,7 +14,7 @@ import torchprof
 from tests.api.sampled import advance
 from tests.browser.report import VIEWS, cells
 from tests.data import traces
-from tests.ranks.jobs import write_job
+from tests.data.jobs import write_job
 from tests.support import ROOT
 from tests.views import pages
 

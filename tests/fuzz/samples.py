@@ -11,8 +11,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from tests.api.sampled import run_until
-from tests.data import traces
-from tests.ranks import jobs
+from tests.data import jobs, traces
 from torchprof import Profiler, load
 
 

@@ -10,7 +10,7 @@ import pytest
 
 import torchprof
 from tests.cli.support import cli
-from tests.ranks.support import torchrun
+from tests.programs.torchrun import torchrun
 from torchprof.analysis.findings.ranks import exposed_communication, straggler
 from torchprof.analysis.ranks import compare_ranks
 

@@ -10,8 +10,8 @@ import msgspec
 import pytest
 
 import torchprof
+from tests.data.jobs import STEP, nccl, step, write_job, write_rank
 from tests.data.traces import launched, op, span
-from tests.ranks.jobs import STEP, nccl, step, write_job, write_rank
 from torchprof import _core
 from torchprof.analysis.findings.finding import NotCheckedError
 from torchprof.analysis.findings.ranks import exposed_communication, straggler

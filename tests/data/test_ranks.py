@@ -9,8 +9,8 @@ import pytest
 
 import torchprof
 from tests.cli.support import cli
+from tests.data.jobs import write_job, write_rank
 from tests.data.traces import STEP_FLOPS, op, training_step
-from tests.ranks.jobs import write_job, write_rank
 from tests.support import ROOT, by, nonzero
 from torchprof.cli.launcher import all_ranks, default_output
 from torchprof.data import ranks, tprof
