@@ -39,3 +39,11 @@ def _leaves_nothing_recording():
     left = [hold for hold in ENGINE._holds if not hold.passenger]
     ENGINE._on_exit()
     assert not left
+
+
+@pytest.fixture(scope="session")
+def library(tmp_path_factory):
+    """The stand-in for CUPTI."""
+    from tests.cuda.standin import build  # only now, since it imports tests.support
+
+    return build(tmp_path_factory.mktemp("standin"))

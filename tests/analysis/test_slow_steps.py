@@ -6,8 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from tests.cuda.standin import StandIn
-from tests.cuda.test_collector import Calling, library  # noqa: F401
+from tests.cuda.standin import Calling, StandIn
 from tests.support import isolated, small_model
 from torchprof import Profile, Profiler, load
 from torchprof.analysis.slow_steps import slow_steps
@@ -88,7 +87,7 @@ def test_cycles_keep_their_slow_steps_and_names():
 
 
 @isolated
-def test_gpu_time_that_comes_late_goes_to_the_step_that_launched_it(library):  # noqa: F811
+def test_gpu_time_that_comes_late_goes_to_the_step_that_launched_it(library):
     gpu = StandIn(library)
     model = Calling(lambda: gpu.launch(200_000_000 if index == 12 else 1000))
     with Profiler() as profiler:

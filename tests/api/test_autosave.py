@@ -12,7 +12,6 @@ import pytest
 import torch
 
 from tests.cuda.standin import StandIn
-from tests.cuda.test_collector import library  # noqa: F401
 from tests.support import by, isolated, small_model, threads_and_files
 from torchprof import Profiler, _core, cli, load
 from torchprof.api import autosave
@@ -95,7 +94,7 @@ def test_a_stop_within_a_turn_does_not_wait_for_a_save_that_waits_for_it(tmp_pat
 
 
 @isolated
-def test_a_save_never_waits_for_the_gpu(library, tmp_path):  # noqa: F811
+def test_a_save_never_waits_for_the_gpu(library, tmp_path):
     gpu = StandIn(library)
     with Profiler(output=tmp_path / "a.tprof"):
         gpu.call()  # whose work has not ended

@@ -10,7 +10,6 @@ from torch.utils.checkpoint import checkpoint
 
 from tests.api.sampled import SECOND, advance, run_until
 from tests.cuda.standin import StandIn
-from tests.cuda.test_collector import library  # noqa: F401
 from tests.support import assert_rows_add_up, by, isolated, nonzero, run_python, small_model
 from torchprof import Profiler, _core, load, profile_model
 from torchprof.analysis.slow_steps import slow_steps
@@ -326,7 +325,7 @@ def test_running_out_of_memory_in_a_window_is_reported(capsys):
 
 
 @isolated
-def test_cupti_is_finalized_after_each_window_and_attached_ever_more_rarely(library):  # noqa: F811
+def test_cupti_is_finalized_after_each_window_and_attached_ever_more_rarely(library):
     gpu = StandIn(library)
     with Profiler(max_overhead_pct=1) as profiler:
         run_until(profiler, lambda: gpu.state.kinds_enabled and gpu.launch(), 3)
@@ -344,7 +343,7 @@ def test_cupti_is_finalized_after_each_window_and_attached_ever_more_rarely(libr
 
 @pytest.mark.parametrize("cause", ["detach is off", "torch.profiler has run"])
 @isolated
-def test_it_warns_if_cupti_stays(library, cause):  # noqa: F811
+def test_it_warns_if_cupti_stays(library, cause):
     gpu = StandIn(library)
     gpu.state.slot_taken = cause != "detach is off"
     with Profiler(max_overhead_pct=1, detach=cause != "detach is off") as profiler:  # noqa: SIM117

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 from torch.profiler import record_function
 
-from tests.cuda.standin import CAPTURED, MS, Calling, StandIn, both_ways, build, kernel_calls
+from tests.cuda.standin import CAPTURED, MS, Calling, StandIn, both_ways, kernel_calls
 from tests.support import (
     MIB,
     assert_rows_add_up,
@@ -27,11 +27,6 @@ from tests.support import (
 from torchprof import GPUMemoryProfiler, Profiler, load, profile_model
 from torchprof.record import cuda, on_demand
 from torchprof.record.engine import ENGINE
-
-
-@pytest.fixture(scope="session")
-def library(tmp_path_factory):
-    return build(tmp_path_factory.mktemp("standin"))
 
 
 @both_ways

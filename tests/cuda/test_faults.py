@@ -1,7 +1,5 @@
 """Whatever CUPTI and the driver do, the program goes on, and a profile is right or says why not."""
 
-# ruff: noqa: F811
-
 import random
 import re
 import time
@@ -11,7 +9,6 @@ import pytest
 import torch
 
 from tests.cuda.standin import MS, Calling, StandIn, both_ways, kernel_calls
-from tests.cuda.test_collector import library  # noqa: F401
 from tests.support import (
     ROOT,
     assert_rows_add_up,

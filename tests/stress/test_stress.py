@@ -11,7 +11,6 @@ import torch
 from torch import nn
 from torch.profiler import schedule
 
-from tests.cuda.test_collector import library  # noqa: F401
 from tests.stress.sanitized import ADDRESS, THREAD, run_module
 from tests.stress.traces_left import traces_left, wait_for
 from tests.support import by, isolated
@@ -19,8 +18,6 @@ from torchprof import Profiler
 from torchprof.data import snapshot as snapshots
 from torchprof.data.snapshot import Run
 from torchprof.record.engine import ENGINE
-
-# ruff: noqa: F811
 
 long = pytest.mark.long
 
