@@ -159,7 +159,11 @@ def test_a_job_that_ends_between_windows_without_a_stop_is_saved(tmp_path):
 
 def test_only_the_last_save_has_all_of_a_full_timeline(tmp_path):
     def events(profile):
-        return sum(len(block) for piece in profile._snapshot.timeline for block in piece.blocks())
+        snapshot = profile._snapshot
+        names = (
+            n for piece in snapshot.timeline for b in piece.blocks() for n in b["name"].tolist()
+        )
+        return sum(snapshot.strings[name] != "garbage collection" for name in names)
 
     path, values, calls = tmp_path / "a.tprof", torch.zeros(4), 3 * _core.RECENT_EVENTS // 2
     with Profiler(output=path, timeline="full"):
