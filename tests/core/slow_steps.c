@@ -30,16 +30,16 @@ int main(void) {
     tp_recording *recording = tp_recording_open(engine, now, TP_STEP_MODULE);
     tp_recording_keep_slow_steps(recording);
     for (uint32_t step = 0; step < STEPS; step++) {
-        call("forward", USUAL, 2 * step + 1);
+        call("forward", USUAL, (2 * step) + 1);
         tp_engine_infer_step(engine, now, TP_STEP_MODULE, 1);
-        call("backward", length_of(step), 2 * step + 2);
+        call("backward", length_of(step), (2 * step) + 2);
         tp_engine_extend_step(engine, now);
     }
     for (uint32_t step = 0; step < STEPS; step++) {
         tp_gpu_record record = {.start = now,
                                 .end = now + (length_of(step) / 2),
                                 .name = engine->names.other,
-                                .correlation = 2 * step + 2,
+                                .correlation = (2 * step) + 2,
                                 .device = 1,
                                 .kind = TP_KIND_KERNEL};
         tp_gpu_add(&engine->gpu, &record, 1);

@@ -5,9 +5,9 @@ import pytest
 import torch
 
 from benchmarks import loads
-from benchmarks.plants import GPU_PLANTS, Plant
+from benchmarks.plants import GPU_PLANTS
 from tests.support import torch_profiler_events
-from torchprof import load
+from torchprof import Profiler, load
 from torchprof.analysis.findings import review
 
 pytestmark = pytest.mark.gpu
@@ -59,7 +59,11 @@ def test_a_well_tuned_gpt2_has_no_finding():
     model = loads.gpt2(vocab_size=50304, activation_function="gelu_pytorch_tanh")
     tokens = torch.randint(50257, (16, 1024), device="cuda")
     optimizer = torch.optim.AdamW(model.parameters(), 1e-4, fused=True)
-    step = loads.training(lambda: model(tokens, labels=tokens, use_cache=False).loss, optimizer)
-    profile = Plant(lambda _: step, 8).record(False)
-    keep(profile, "tuned-gpt2")
-    assert profile.findings == []
+    # With use_cache=False, transformers reads a tensor in every step, which is a true host-sync.
+    step = loads.training(lambda: model(tokens, labels=tokens).loss, optimizer)
+    step()
+    with Profiler() as profiler:
+        for _ in range(12):
+            step()
+    print(profiler.profile)
+    assert profiler.profile.findings == []
