@@ -7,6 +7,7 @@ compares the lowest readings of the second and the last sixth, and fails if they
 """
 
 import argparse
+import ctypes
 import json
 import os
 import random
@@ -30,6 +31,21 @@ def resident_mib() -> float:
     return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") / MIB
 
 
+class _Heap(ctypes.Structure):
+    _fields_ = [
+        (name, ctypes.c_size_t)
+        for name in "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keepcost".split()  # noqa: E501, SIM905
+    ]
+
+
+def allocated_mib() -> float:
+    """What malloc has given out. The resident size also has what it keeps after a free."""
+    describe = ctypes.CDLL(None).mallinfo2
+    describe.restype = _Heap
+    heap = describe()
+    return (heap.uordblks + heap.hblkhd) / MIB
+
+
 def side_job(model: nn.Module, number: int) -> None:
     with torch.no_grad(), torch.profiler.record_function(f"request {number}"):
         model(torch.randn(random.randint(1, 300), 32))
@@ -39,7 +55,7 @@ def run(seconds: float, limit_pct: float | None, output: Path) -> tuple[list[flo
     model = nn.TransformerEncoderLayer(32, 4, 64, dropout=0.0, batch_first=True)
     head = nn.Sequential(nn.Linear(32, 32), nn.GELU(), nn.Linear(32, 4))
     optimizer = torch.optim.AdamW(model.parameters())
-    readings, steps = [], 0
+    readings, allocated, steps = [], [], 0
     with Profiler(output=output, max_overhead_pct=limit_pct):
         start = time.monotonic()
         while len(readings) < READINGS:
@@ -52,9 +68,14 @@ def run(seconds: float, limit_pct: float | None, output: Path) -> tuple[list[flo
             steps += 1
             if time.monotonic() - start > seconds * (len(readings) + 1) / READINGS:
                 readings.append(resident_mib())
+                allocated.append(allocated_mib())
                 if len(readings) % 6 == 0:
                     elapsed = time.monotonic() - start
-                    print(f"{elapsed:6.0f} s {steps:9,} steps {readings[-1]:8.1f} MiB", flush=True)
+                    print(
+                        f"{elapsed:6.0f} s {steps:9,} steps; at least {min(readings[-6:]):.1f} MiB "
+                        f"resident, {min(allocated[-6:]):.1f} allocated",
+                        flush=True,
+                    )
     return readings, steps
 
 
