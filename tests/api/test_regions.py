@@ -277,6 +277,25 @@ def test_clearing_monitoring_and_stack_traces():
     assert torchprof.get_summary() == {"message": "No global profiler instance"}
 
 
+def test_threads_that_start_monitoring_together_share_one_monitor(monkeypatch):
+    profiler, both_inside = GPUMemoryProfiler("cpu"), threading.Barrier(2)
+    open_recording = profiler._recording.open
+    monkeypatch.setattr(
+        profiler._recording, "open", lambda disarm: (both_inside.wait(30), open_recording(disarm))
+    )
+
+    def monitors():
+        return sum(thread.name == "torchprof-monitor" for thread in threading.enumerate())
+
+    with profiler:
+        other = threading.Thread(target=profiler.start_monitoring)
+        other.start()
+        profiler.start_monitoring()
+        other.join()
+        assert monitors() == 1
+    assert monitors() == 0
+
+
 def test_memory_profiler_saves_and_loads_its_results(tmp_path):
     with MemoryProfiler("cpu") as session:
         session.profile(mebibytes, 1)

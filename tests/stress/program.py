@@ -195,11 +195,11 @@ class Stress:
         if UNDER_TSAN:
             return
         if child := os.fork():
-            deadline = threading.Timer(60, os.kill, (child, signal.SIGKILL))
+            deadline = threading.Timer(60, os.kill, (child, signal.SIGABRT))  # prints its stack
             deadline.start()
             status = os.waitpid(child, 0)[1]
             deadline.cancel()
-            assert status == 0
+            assert status == 0, status
             return
         try:
             calls = self.gpu and self.gpu.state.calls

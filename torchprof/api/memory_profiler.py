@@ -178,22 +178,22 @@ class GPUMemoryProfiler(_core.RegionLog):
         """Adds to `snapshots` every `interval` seconds, from a thread, until it is stopped."""
         if not isinstance(interval, int | float) or not 0 < interval < threading.TIMEOUT_MAX:
             raise ValueError(f"interval is a positive number of seconds, not {interval!r}")
-        if self._monitor is None:
-            stopping = threading.Event()
-            if self.device.type == "cpu":  # its bytes are known only while the engine runs
-                self._recording.open(self._disarm_unless_monitoring)
-            thread = threading.Thread(
-                target=self._sample,
-                args=(interval, stopping),
-                name="torchprof-monitor",
-                daemon=True,
-            )
-            self._monitor = thread, stopping
-            thread.start()
+        if self.device.type == "cpu":  # its bytes are known only while the engine runs
+            self._recording.open(self._disarm_unless_monitoring)
+        stopping = threading.Event()
+        thread = threading.Thread(
+            target=self._sample, args=(interval, stopping), name="torchprof-monitor", daemon=True
+        )
+        with ENGINE.turn():
+            if self._monitor is None:
+                thread.start()
+                self._monitor = thread, stopping
 
     def stop_monitoring(self) -> None:
-        if self._monitor is not None:
-            (thread, stopping), self._monitor = self._monitor, None
+        with ENGINE.turn():
+            monitor, self._monitor = self._monitor, None
+        if monitor is not None:
+            thread, stopping = monitor
             if thread.is_alive():  # in a forked child it is not, and may have held the event's lock
                 stopping.set()
                 thread.join()
