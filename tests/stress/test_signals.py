@@ -1,6 +1,7 @@
 """A signal's handler may raise, or use the profiler, at any moment of a start, step or stop."""
 
 import contextlib
+import dis
 import faulthandler
 import gc
 import itertools
@@ -35,7 +36,9 @@ def signal_at(moment):
 
     def watch(frame, event, _):
         ours = frame.f_code.co_filename.startswith(str(ROOT / "torchprof"))
-        if ours and event in ("call", "c_return") and next(moments) == moment:
+        # Closing a generator counts as a call too, but it looks for no signal.
+        begins = event == "call" and frame.f_code.co_code[frame.f_lasti] == dis.opmap["RESUME"]
+        if ours and (begins or event == "c_return") and next(moments) == moment:
             signal.raise_signal(signal.SIGUSR1)
 
     sys.setprofile(watch)
