@@ -13,7 +13,7 @@ from torch.profiler import schedule
 
 from tests.stress.sanitized import ADDRESS, THREAD, run_module
 from tests.stress.traces_left import traces_left, wait_for
-from tests.support import by, isolated
+from tests.support import ROOT, by, isolated, run_python
 from torchprof import Profiler
 from torchprof.data import snapshot as snapshots
 from torchprof.data.snapshot import Run
@@ -92,6 +92,27 @@ def test_no_gradient_is_read_that_another_thread_may_be_dropping():
         model(torch.ones(2))
     read.set()
     assert readers == {trainer.ident}
+
+
+@pytest.mark.parametrize("other_threads", [0, 1])
+def test_no_gradient_is_read_that_a_fork_may_have_left_half_dropped(other_threads):
+    program = f"""
+        import os, threading, torch
+        from tests.support import by
+        from torchprof import Profiler
+        model = torch.nn.Linear(2, 2, bias=False)
+        model.weight.grad = torch.ones(2, 2)
+        for _ in range({other_threads}):
+            threading.Thread(target=threading.Event().wait, daemon=True).start()
+        if os.fork() == 0:
+            with Profiler() as profiler, torch.no_grad():
+                model(torch.ones(2))
+            kinds = by(profiler.profile, "memory_kind", figure="bytes_at_peak")
+            print(kinds.get("gradients", 0), flush=True)
+            os._exit(0)
+        os.wait()
+    """
+    assert int(run_python(program, cwd=ROOT).stdout) == (0 if other_threads else 2 * 2 * 4)
 
 
 @pytest.mark.filterwarnings("ignore:torchprof")

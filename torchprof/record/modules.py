@@ -16,6 +16,7 @@ from torch.optim import Optimizer
 from torchprof import _core
 from torchprof.record.patches import harmless, patch
 from torchprof.record.shared_hooks import OPTIMIZER_STEPS, module_call
+from torchprof.record.solitude import is_only_thread
 
 PARAMETERS, GRADIENTS, OPTIMIZER_STATE = map(
     _core.MEMORY_KINDS.index, ("parameters", "gradients", "optimizer state")
@@ -98,7 +99,7 @@ def _identify_own_tensors(module: nn.Module, path: str, trains_here: bool = Fals
     parameters = [tensor for tensor in module._parameters.values() if tensor is not None]
     _identify([*parameters, *module._buffers.values()], path, PARAMETERS)
     # torch crashes if a gradient is read while another thread drops it.
-    if trains_here or threading.active_count() == 1:
+    if trains_here or is_only_thread():
         _identify([tensor.grad for tensor in parameters if tensor.is_leaf], path, GRADIENTS)
 
 
