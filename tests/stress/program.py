@@ -33,7 +33,9 @@ from torchprof.record import on_demand
 
 PROFILERS = 4
 # It dies of a huge allocation, and of a new thread in a forked child.
-UNDER_TSAN = "TSAN_OPTIONS" in os.environ
+UNDER_TSAN = "libtsan" in os.environ.get("LD_PRELOAD", "")
+# A child hangs if another thread held the lock of its allocator at the fork.
+UNDER_ASAN = "libasan" in os.environ.get("LD_PRELOAD", "")
 
 
 class ProgramError(Exception):
@@ -195,11 +197,12 @@ class Stress:
         if UNDER_TSAN:
             return
         if child := os.fork():
-            deadline = threading.Timer(60, os.kill, (child, signal.SIGABRT))  # prints its stack
+            ending = signal.SIGKILL if UNDER_ASAN else signal.SIGABRT  # which prints its stack
+            deadline = threading.Timer(60, os.kill, (child, ending))
             deadline.start()
             status = os.waitpid(child, 0)[1]
             deadline.cancel()
-            assert status == 0, status
+            assert status == 0 or (UNDER_ASAN and status == ending), status
             return
         try:
             calls = self.gpu and self.gpu.state.calls
@@ -267,6 +270,7 @@ class Stress:
 
 
 def main(seed, count, library=None):
+    faulthandler.enable()
     faulthandler.dump_traceback_later(120 + 2 * count, exit=True)
     torch.set_num_threads(1)
     sys.setswitchinterval(2e-4)
