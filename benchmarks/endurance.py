@@ -1,7 +1,8 @@
 """The resident memory of a long recording, with changing shapes and threads that come and go.
 
-It saves as it goes, like a job that is left on, and a save needs memory for a moment. So it
-compares the lowest readings of the second and the last sixth, and fails if they differ by 2 MiB.
+It saves as it goes, like a job that is left on. A save needs memory for a moment, and malloc keeps
+some of it, by amounts that swing by tens of MiB. So malloc gives that back twice, after a sixth of
+the run and at its end, and the run fails if the resident size then differs by 2 MiB.
 
     python -m benchmarks.endurance [--minutes 20] [--max-overhead PCT] [--json FILE]
 """
@@ -25,37 +26,38 @@ from torchprof import Profiler, load
 MIB = 1 << 20
 ALLOWED_MIB = 2
 READINGS = 120
+NEW_NAMES_A_STEP = 20  # so that the cap on names is reached before the first comparison
 
 
 def resident_mib() -> float:
     return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") / MIB
 
 
-class _Heap(ctypes.Structure):
-    _fields_ = [
-        (name, ctypes.c_size_t)
-        for name in "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keepcost".split()  # noqa: E501, SIM905
-    ]
-
-
-def allocated_mib() -> float:
-    """What malloc has given out. The resident size also has what it keeps after a free."""
-    describe = ctypes.CDLL(None).mallinfo2
-    describe.restype = _Heap
-    heap = describe()
-    return (heap.uordblks + heap.hblkhd) / MIB
+def held_mib() -> float:
+    """The least of some readings, since one may fall into a save."""
+    readings = []
+    for _ in range(10):
+        ctypes.CDLL(None).malloc_trim(0)
+        readings.append(resident_mib())
+        time.sleep(0.5)
+    return min(readings)
 
 
 def side_job(model: nn.Module, number: int) -> None:
+    for part in range(NEW_NAMES_A_STEP):
+        with torch.profiler.record_function(f"request {number}.{part}"):
+            pass
     with torch.no_grad(), torch.profiler.record_function(f"request {number}"):
         model(torch.randn(random.randint(1, 300), 32))
 
 
-def run(seconds: float, limit_pct: float | None, output: Path) -> tuple[list[float], int]:
+def run(
+    seconds: float, limit_pct: float | None, output: Path
+) -> tuple[list[float], list[float], int]:
     model = nn.TransformerEncoderLayer(32, 4, 64, dropout=0.0, batch_first=True)
     head = nn.Sequential(nn.Linear(32, 32), nn.GELU(), nn.Linear(32, 4))
     optimizer = torch.optim.AdamW(model.parameters())
-    readings, allocated, steps = [], [], 0
+    readings, held, steps = [], [], 0
     with Profiler(output=output, max_overhead_pct=limit_pct):
         start = time.monotonic()
         while len(readings) < READINGS:
@@ -68,15 +70,16 @@ def run(seconds: float, limit_pct: float | None, output: Path) -> tuple[list[flo
             steps += 1
             if time.monotonic() - start > seconds * (len(readings) + 1) / READINGS:
                 readings.append(resident_mib())
-                allocated.append(allocated_mib())
                 if len(readings) % 6 == 0:
-                    elapsed = time.monotonic() - start
                     print(
-                        f"{elapsed:6.0f} s {steps:9,} steps; at least {min(readings[-6:]):.1f} MiB "
-                        f"resident, {min(allocated[-6:]):.1f} allocated",
+                        f"{time.monotonic() - start:6.0f} s {steps:9,} steps, "
+                        f"{min(readings[-6:]):.1f} to {max(readings[-6:]):.1f} MiB resident",
                         flush=True,
                     )
-    return readings, steps
+                if len(readings) in (READINGS // 6, READINGS):
+                    held.append(held_mib())
+                    print(f"{held[-1]:.1f} MiB without what malloc keeps", flush=True)
+    return readings, held, steps
 
 
 def main() -> int:
@@ -88,17 +91,17 @@ def main() -> int:
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as folder:
         output = Path(folder, "endurance.tprof")
-        readings, steps = run(60 * options.minutes, options.max_overhead, output)
+        readings, held, steps = run(60 * options.minutes, options.max_overhead, output)
         summary, size = load(output).summary, output.stat().st_size
-    sixth = READINGS // 6
-    growth = min(readings[-sixth:]) - min(readings[sixth : 2 * sixth])
+    growth = held[1] - held[0]
     print(
         f"{summary.recorded_steps:,} of {steps:,} steps recorded, {summary.op_calls:,} operators; "
-        f"the file has {size / MIB:.1f} MiB; growth {growth:.2f} MiB, "
-        f"at most {max(readings) - min(readings[sixth:]):.1f} MiB more while saving"
+        f"the file has {size / MIB:.1f} MiB; growth {growth:.2f} MiB; "
+        f"at most {max(readings) - held[0]:.1f} MiB more for saves and in malloc"
     )
     if options.json:
-        options.json.write_text(json.dumps({"steps": steps, "resident_mib": readings}))
+        figures = {"steps": steps, "resident_mib": readings, "held_mib": held}
+        options.json.write_text(json.dumps(figures))
     return int(growth > ALLOWED_MIB or summary.steps != steps)
 
 
