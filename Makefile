@@ -7,7 +7,7 @@ PYTHON = .venv/bin/python
 READY = .venv/installed
 endif
 
-C_FILES = $(wildcard csrc/*/*.[ch] csrc/*/*.cpp tests/*/*.[ch] benchmarks/*.cpp)
+C_FILES = $(wildcard csrc/*/*.[ch] csrc/*/*.cpp tests/*/*.[ch] benchmarks/*.c*)
 OFFLINE_INSTALL = $(PYTHON) -m pip install -q --no-index --no-build-isolation --no-deps -e .
 
 .PHONY: demo test test-browser test-long lint gpu-check wheel-check install-check versions use-given-python
