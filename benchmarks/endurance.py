@@ -1,85 +1,114 @@
 """The resident memory of a long recording, with changing shapes and threads that come and go.
 
-It saves as it goes, like a job that is left on. A save needs memory for a moment, and malloc keeps
-some of it, by amounts that swing by tens of MiB. So malloc gives that back twice, after a sixth of
-the run and at its end, and the run fails if the resident size then differs by 2 MiB.
-
     python -m benchmarks.endurance [--minutes 20] [--max-overhead PCT] [--json FILE]
+
+This program grows without a profiler too, so a control takes the same steps in a process of its
+own, and the profiler's memory is the difference. The run fails if that rises by 2 MiB after the
+first sixth. The recording saves as it goes, like a job that is left on. A save needs memory for a
+moment, and malloc keeps some of it, so malloc gives that back before each reading.
 """
 
 import argparse
 import ctypes
 import json
-import os
+import multiprocessing
 import random
 import sys
 import tempfile
 import threading
 import time
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import torch
 from torch import nn
 
+from benchmarks.stopping import resident_mib
+from benchmarks.targets import Target, print_targets
 from torchprof import Profiler, load
 
-MIB = 1 << 20
 ALLOWED_MIB = 2
-READINGS = 120
+READINGS = 12
 NEW_NAMES_A_STEP = 20  # so that the cap on names is reached before the first comparison
-
-
-def resident_mib() -> float:
-    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") / MIB
 
 
 def held_mib() -> float:
     """The least of some readings, since one may fall into a save."""
     readings = []
-    for _ in range(10):
+    for _ in range(6):
         ctypes.CDLL(None).malloc_trim(0)
         readings.append(resident_mib())
         time.sleep(0.5)
     return min(readings)
 
 
-def side_job(model: nn.Module, number: int) -> None:
+def side_job(model: nn.Module, number: int, rows: int) -> None:
     for part in range(NEW_NAMES_A_STEP):
         with torch.profiler.record_function(f"request {number}.{part}"):
             pass
     with torch.no_grad(), torch.profiler.record_function(f"request {number}"):
-        model(torch.randn(random.randint(1, 300), 32))
+        model(torch.randn(rows, 32))
 
 
-def run(
-    seconds: float, limit_pct: float | None, output: Path
-) -> tuple[list[float], list[float], int]:
-    model = nn.TransformerEncoderLayer(32, 4, 64, dropout=0.0, batch_first=True)
-    head = nn.Sequential(nn.Linear(32, 32), nn.GELU(), nn.Linear(32, 4))
-    optimizer = torch.optim.AdamW(model.parameters())
-    readings, held, steps = [], [], 0
-    with Profiler(output=output, max_overhead_pct=limit_pct):
-        start = time.monotonic()
-        while len(readings) < READINGS:
-            thread = threading.Thread(target=side_job, args=(head, steps))
-            thread.start()
-            optimizer.zero_grad()
-            model(torch.randn(random.randint(1, 8), random.randint(1, 64), 32)).sum().backward()
-            thread.join()
-            optimizer.step()
-            steps += 1
-            if time.monotonic() - start > seconds * (len(readings) + 1) / READINGS:
-                readings.append(resident_mib())
-                if len(readings) % 6 == 0:
-                    print(
-                        f"{time.monotonic() - start:6.0f} s {steps:9,} steps, "
-                        f"{min(readings[-6:]):.1f} to {max(readings[-6:]):.1f} MiB resident",
-                        flush=True,
-                    )
-                if len(readings) in (READINGS // 6, READINGS):
-                    held.append(held_mib())
-                    print(f"{held[-1]:.1f} MiB without what malloc keeps", flush=True)
-    return readings, held, steps
+class Job:
+    """Its state lives in a worker process, between the calls."""
+
+    @classmethod
+    def build(cls) -> None:
+        cls.model = nn.TransformerEncoderLayer(32, 4, 64, dropout=0.0, batch_first=True)
+        cls.head = nn.Sequential(nn.Linear(32, 32), nn.GELU(), nn.Linear(32, 4))
+        cls.optimizer = torch.optim.AdamW(cls.model.parameters())
+        cls.size, cls.steps = random.Random(0).randint, 0
+
+    @classmethod
+    def step(cls) -> None:
+        thread = threading.Thread(target=side_job, args=(cls.head, cls.steps, cls.size(1, 300)))
+        thread.start()
+        cls.optimizer.zero_grad()
+        cls.model(torch.randn(cls.size(1, 8), cls.size(1, 64), 32)).sum().backward()
+        thread.join()
+        cls.optimizer.step()
+        cls.steps += 1
+
+    @classmethod
+    def run_for(cls, seconds: float) -> tuple[int, float]:
+        end = time.monotonic() + seconds
+        while time.monotonic() < end:
+            cls.step()
+        return cls.steps, held_mib()
+
+    @classmethod
+    def run_to(cls, steps: int) -> float:
+        while cls.steps < steps:
+            cls.step()
+        return held_mib()
+
+    @classmethod
+    def start(cls, output: Path, limit_pct: float | None) -> None:
+        cls.profiler = Profiler(output=output, max_overhead_pct=limit_pct)
+        cls.profiler.start()
+
+    @classmethod
+    def stop(cls) -> None:
+        cls.profiler.stop()
+
+
+def measure(seconds: float, limit_pct: float | None, output: Path) -> list[dict[str, float]]:
+    context, readings = multiprocessing.get_context("fork"), []
+    with (
+        ProcessPoolExecutor(1, context, Job.build) as profiled,
+        ProcessPoolExecutor(1, context, Job.build) as control,
+    ):
+        control.submit(Job.run_to, 0).result()
+        profiled.submit(Job.start, output, limit_pct).result()
+        print(f"{'steps':>10}{'profiled':>10}{'control':>10}{'MiB more':>10}")
+        for stretch in [profiled.submit(Job.run_for, seconds / READINGS) for _ in range(READINGS)]:
+            steps, ours = stretch.result()
+            theirs = control.submit(Job.run_to, steps).result()
+            print(f"{steps:10,}{ours:10.1f}{theirs:10.1f}{ours - theirs:10.1f}", flush=True)
+            readings.append({"steps": steps, "profiled_mib": ours, "control_mib": theirs})
+        profiled.submit(Job.stop).result()
+    return readings
 
 
 def main() -> int:
@@ -91,17 +120,18 @@ def main() -> int:
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as folder:
         output = Path(folder, "endurance.tprof")
-        readings, held, steps = run(60 * options.minutes, options.max_overhead, output)
+        readings = measure(60 * options.minutes, options.max_overhead, output)
         summary, size = load(output).summary, output.stat().st_size
-    growth = held[1] - held[0]
+    if options.json:
+        options.json.write_text(json.dumps(readings))
+    steps = readings[-1]["steps"]
     print(
         f"{summary.recorded_steps:,} of {steps:,} steps recorded, {summary.op_calls:,} operators; "
-        f"the file has {size / MIB:.1f} MiB; growth {growth:.2f} MiB; "
-        f"at most {max(readings) - held[0]:.1f} MiB more for saves and in malloc"
+        f"the file has {size / 2**20:.1f} MiB"
     )
-    if options.json:
-        figures = {"steps": steps, "resident_mib": readings, "held_mib": held}
-        options.json.write_text(json.dumps(figures))
+    first, *later = (row["profiled_mib"] - row["control_mib"] for row in readings[1:])
+    growth = max(later) - first
+    print_targets([Target("growth beyond the control's, at most, MiB", growth, ALLOWED_MIB)])
     return int(growth > ALLOWED_MIB or summary.steps != steps)
 
 
