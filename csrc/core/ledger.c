@@ -347,8 +347,8 @@ void tp_ledger_post(tp_ledger *ledger, tp_memory_queue **queue, const tp_memory_
         enter_queued(ledger, event);
         *queue = *queue ? *queue : tp_memory_queue_new(&ledger->queues);
         tp_lock_give(&ledger->lock);
-    } else if (waiting > TP_QUEUED_EVENTS / 2 && waiting % EVENTS_BETWEEN_TRIES == 0 &&
-               tp_lock_try(&ledger->lock)) {
+    } else if (waiting > TP_EVENTS_TO_DRAIN && waiting % EVENTS_BETWEEN_TRIES == 0 &&
+               !TP_LOAD(&ledger->lock.held) && tp_lock_try(&ledger->lock)) {
         tp_memory_queues_drain(ledger->queues, enter_queued, ledger);
         tp_lock_give(&ledger->lock);
     }

@@ -87,8 +87,9 @@ typedef struct {
 
 typedef struct {
     _Atomic bool queueing;
-    char apart[64]; /* every thread reads that at each event, and the lock's holder writes these */
+    TP_GAP(before_lock);
     tp_lock lock;
+    TP_GAP(after_lock);
     int collisions;
     tp_memory_queue *queues;
     bool enabled;
@@ -110,6 +111,7 @@ typedef struct {
     tp_lane lane;
     tp_names *names;
     tp_timeline *timeline;
+    TP_GAP(end);
 } tp_ledger;
 
 /* Who allocates, and for what. A block that is freed within its own pass (an outermost module

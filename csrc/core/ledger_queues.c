@@ -3,6 +3,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+enum { LOOKAHEAD = 8 }; /* events: they come from another core's cache, which is slow */
+
 tp_memory_queue *tp_memory_queue_new(tp_memory_queue **list) {
     tp_memory_queue *queue = aligned_alloc(_Alignof(tp_memory_queue), sizeof *queue);
     if (queue) {
@@ -27,7 +29,7 @@ static tp_memory_event *event_at(tp_memory_queue *queue, uint64_t index) {
 
 size_t tp_memory_queue_push(tp_memory_queue *queue, const tp_memory_event *event) {
     uint64_t written = TP_LOAD(&queue->written);
-    if (written - queue->known_entered >= TP_QUEUED_EVENTS / 2) {
+    if (written - queue->known_entered >= TP_EVENTS_TO_DRAIN) {
         queue->known_entered = TP_ACQUIRE(&queue->entered);
     }
     if (written - queue->known_entered == TP_QUEUED_EVENTS) {
@@ -35,7 +37,7 @@ size_t tp_memory_queue_push(tp_memory_queue *queue, const tp_memory_event *event
     }
     *event_at(queue, written) = *event;
     TP_PUBLISH(&queue->written, written + 1);
-    __builtin_prefetch(event_at(queue, written + 4), 1);
+    __builtin_prefetch(event_at(queue, written + LOOKAHEAD), 1);
     return (size_t)(written + 1 - queue->known_entered);
 }
 
@@ -52,34 +54,51 @@ static int64_t newest_time(tp_memory_queue *list) {
     return newest;
 }
 
+/* The waiting queues are a list in the order of their next events. Threads that run alike take
+ * turns, so a queue mostly goes from the front to the back. */
+typedef struct {
+    tp_memory_queue *first, *last;
+} waiting_list;
+
+static void line_up(waiting_list *waiting, tp_memory_queue *queue) {
+    queue->cursor_time = event_at(queue, queue->cursor)->time;
+    tp_memory_queue **link = &waiting->first;
+    if (*link && waiting->last->cursor_time <= queue->cursor_time) {
+        link = &waiting->last->next_waiting;
+    }
+    while (*link && (*link)->cursor_time < queue->cursor_time) {
+        link = &(*link)->next_waiting;
+    }
+    queue->next_waiting = *link;
+    waiting->last = *link ? waiting->last : queue;
+    *link = queue;
+}
+
 void tp_memory_queues_drain(tp_memory_queue *list,
                             void (*enter)(void *ledger, const tp_memory_event *event),
                             void *ledger) {
     int64_t until = newest_time(list);
-    tp_memory_queue *waiting = NULL;
+    waiting_list waiting = {0};
     for (tp_memory_queue *queue = list; queue; queue = queue->next) {
         uint64_t written = TP_ACQUIRE(&queue->written);
         while (queue->limit != written && event_at(queue, queue->limit)->time <= until) {
             queue->limit++;
         }
         if (queue->limit != queue->cursor) {
-            queue->next_waiting = waiting;
-            waiting = queue;
+            line_up(&waiting, queue);
         }
     }
-    while (waiting) {
-        tp_memory_queue **first = &waiting;
-        for (tp_memory_queue **link = &waiting; *link; link = &(*link)->next_waiting) {
-            if (event_at(*link, (*link)->cursor)->time < event_at(*first, (*first)->cursor)->time) {
-                first = link;
-            }
+    while (waiting.first) {
+        tp_memory_queue *queue = waiting.first;
+        waiting.first = queue->next_waiting;
+        if (queue->limit - queue->cursor > LOOKAHEAD) {
+            __builtin_prefetch(event_at(queue, queue->cursor + LOOKAHEAD));
         }
-        tp_memory_queue *queue = *first;
-        __builtin_prefetch(event_at(queue, queue->cursor + 3));
         enter(ledger, event_at(queue, queue->cursor++));
         if (queue->cursor == queue->limit) {
             TP_PUBLISH(&queue->entered, queue->cursor);
-            *first = queue->next_waiting;
+        } else {
+            line_up(&waiting, queue);
         }
     }
 }

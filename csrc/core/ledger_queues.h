@@ -8,7 +8,10 @@
 
 #include "core/tree.h"
 
-enum { TP_QUEUED_EVENTS = 512 };
+enum {
+    TP_QUEUED_EVENTS = 1024,
+    TP_EVENTS_TO_DRAIN = 256, /* early, so that the other queues have room while it lasts */
+};
 
 typedef struct {
     int64_t time;
@@ -24,11 +27,13 @@ typedef struct {
 typedef struct tp_memory_queue {
     _Atomic uint64_t written;
     uint64_t known_entered;
-    _Alignas(64) _Atomic uint64_t entered;
+    _Alignas(128) _Atomic uint64_t entered;
     /* Under the ledger's lock. */
-    struct tp_memory_queue *next, *next_waiting;
+    _Alignas(128) struct tp_memory_queue *next;
+    struct tp_memory_queue *next_waiting;
     uint64_t cursor, limit;
-    _Alignas(64) tp_memory_event events[TP_QUEUED_EVENTS];
+    int64_t cursor_time;
+    _Alignas(128) tp_memory_event events[TP_QUEUED_EVENTS];
 } tp_memory_queue;
 
 /* Null without memory. */

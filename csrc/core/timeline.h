@@ -49,9 +49,10 @@ typedef struct tp_lane {
 } tp_lane;
 
 typedef struct {
+    _Atomic bool enabled;
+    TP_GAP(before_lock);
     pthread_mutex_t lock;
     pthread_cond_t work_to_spill;
-    _Atomic bool enabled;
     tp_lane *lanes;
     tp_chunk *oldest, *newest; /* the full chunks */
     size_t full_chunks;
