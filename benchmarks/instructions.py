@@ -26,8 +26,8 @@ from benchmarks import loads, tools
 from benchmarks.overhead import add_tool_argument, prepare_to_fork
 from benchmarks.targets import Target, print_targets
 
-# A recording keeps a snapshot after steps 8 and 16, and ever more rarely later.
-UNCOUNTED_STEPS, COUNTED_STEPS = 9, 5
+# A recording copies its counters after many of its first 64 steps, and ever more rarely later.
+UNCOUNTED_STEPS, COUNTED_STEPS = 65, 5
 TARGET_LOADS = ("tiny_adds", "mlp_training")
 REQUESTS = """#include <valgrind/callgrind.h>
 void begin(void) { CALLGRIND_START_INSTRUMENTATION; CALLGRIND_ZERO_STATS; }

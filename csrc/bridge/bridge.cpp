@@ -1,6 +1,7 @@
 // Hands torch's operator and CPU allocator events straight to the engine. It is compiled on the
 // user's machine, against their torch, and never unloaded: callbacks outlive their removal.
 #include "bridge/collectives.h"
+#include "bridge/inputs.h"
 #include "core/entrance.h"
 
 #include <ATen/SequenceNumber.h>
@@ -8,7 +9,6 @@
 #include <c10/core/CPUAllocator.h>
 #include <c10/core/GradMode.h>
 
-#include <array>
 #include <atomic>
 #include <cxxabi.h>
 #include <exception>
@@ -16,86 +16,6 @@
 namespace {
 
 const tp_entrance *engine;
-
-// ---- Inputs ----
-
-constexpr size_t MAX_ARGS = TP_MAX_ARGS;
-constexpr size_t MAX_LISTED_TENSORS = 8 * size_t{TP_MAX_LIST_ITEMS};
-
-std::array<tp_dtype, c10::NumScalarTypes> dtypes;
-
-void name_dtypes() {
-    for (size_t i = 0; i < dtypes.size(); i++) {
-        auto type = static_cast<c10::ScalarType>(i);
-        bool defined = type != c10::ScalarType::Undefined;
-        dtypes[i] = {c10::toString(type),
-                     static_cast<uint32_t>(defined ? c10::elementSize(type) : 0)};
-    }
-}
-
-[[gnu::always_inline]] inline bool describe_tensor(const c10::TensorImpl *tensor, tp_arg &arg) {
-    const uint64_t opaque =
-        (c10::sparse_ks | c10::sparse_csr_ks | c10::DispatchKeySet(c10::DispatchKey::Python))
-            .raw_repr() &
-        ~c10::full_backend_mask;
-    const uint64_t nested = c10::DispatchKeySet(c10::DispatchKey::NestedTensor).raw_repr();
-    uint64_t keys = tensor->key_set().raw_repr();
-    // sizes() throws for nested and symbolic tensors, and may call Python for others.
-    if (C10_UNLIKELY(tensor == c10::UndefinedTensorImpl::singleton() || (keys & nested) != 0 ||
-                     tensor->has_symbolic_sizes_strides())) {
-        arg.kind = TP_ARG_OTHER;
-        return false;
-    }
-    c10::IntArrayRef sizes = tensor->sizes_default();
-    caffe2::TypeMeta type = tensor->dtype();
-    arg.sizes = sizes.data();
-    arg.count = static_cast<uint32_t>(sizes.size());
-    arg.dtype = &dtypes[static_cast<size_t>(type.isScalarType() ? type.toScalarType()
-                                                                : c10::ScalarType::Undefined)];
-    arg.kind = (keys & opaque) != 0 ? TP_ARG_OPAQUE_TENSOR : TP_ARG_TENSOR;
-    return true;
-}
-
-[[gnu::noinline]] size_t describe_list(c10::ArrayRef<c10::IValue> list, tp_arg *items, size_t room,
-                                       tp_arg &arg) {
-    if (list.size() > std::min<size_t>(room, TP_MAX_LIST_ITEMS)) {
-        return 0;
-    }
-    for (size_t i = 0; i < list.size(); i++) {
-        if (!list[i].isTensor()) {
-            return 0;
-        }
-        if (!describe_tensor(list[i].toTensor().unsafeGetTensorImpl(), items[i])) {
-            return 0;
-        }
-    }
-    arg.items = items;
-    arg.count = static_cast<uint32_t>(list.size());
-    arg.kind = TP_ARG_TENSOR_LIST;
-    return list.size();
-}
-
-bool read_int(const c10::IValue &value, int64_t *out) {
-    if (!value.isInt() && !value.isBool()) {
-        return false;
-    }
-    *out = value.isInt() ? value.toInt() : static_cast<int64_t>(value.toBool());
-    return true;
-}
-
-size_t read_ints(const void *source, size_t position, int64_t *out, size_t room) {
-    auto values = static_cast<const at::RecordFunction *>(source)->inputs();
-    if (position >= values.size()) {
-        return 0;
-    }
-    const c10::IValue &value = values[position];
-    auto items = value.isList() ? value.toListRef() : c10::ArrayRef<c10::IValue>(value);
-    size_t count = 0;
-    while (count < room && count < items.size() && read_int(items[count], out + count)) {
-        count++;
-    }
-    return count;
-}
 
 // ---- Operators ----
 
@@ -125,20 +45,21 @@ void report_gradient(const at::RecordFunction &call) {
     }
 }
 
-[[gnu::noinline]] void enter_other(const at::RecordFunction &call, const tp_inputs *inputs) {
+[[gnu::always_inline]] inline void enter(const at::RecordFunction &call,
+                                         const tp_inputs *described) {
     tp_entry entry{};
     entry.token = reinterpret_cast<uintptr_t>(&call);
     entry.sequence = call.seqNr();
-    entry.inputs = inputs;
+    entry.inputs = described;
     if (call.scope() == at::RecordScope::USER_SCOPE) {
         entry.scope = TP_SCOPE_RANGE;
         entry.issue = collectives::current_issue();
-    } else {
+    } else if (call.scope() == at::RecordScope::BACKWARD_FUNCTION) {
         entry.scope = TP_SCOPE_BACKWARD_NODE;
         entry.forward_thread = call.forwardThreadId();
         entry.grad_enabled = c10::GradMode::is_enabled();
         // Only AccumulateGrad has no number.
-        if (inputs != nullptr && entry.sequence < 0 &&
+        if (described != nullptr && entry.sequence < 0 &&
             watching_memory.load(std::memory_order_relaxed)) {
             report_gradient(call);
         }
@@ -146,54 +67,39 @@ void report_gradient(const at::RecordFunction &call) {
     engine->enter(call.name(), &entry);
 }
 
-[[gnu::always_inline]] inline void enter(const at::RecordFunction &call, const tp_inputs *inputs) {
-    if (C10_UNLIKELY(call.scope() == at::RecordScope::USER_SCOPE ||
-                     call.scope() == at::RecordScope::BACKWARD_FUNCTION)) {
-        enter_other(call, inputs);
-    } else {
-        engine->enter_op(call.name(), reinterpret_cast<uintptr_t>(&call), call.seqNr(), inputs);
-    }
-}
-
-std::unique_ptr<at::ObserverContext> on_start(const at::RecordFunction &call) {
-    enter(call, nullptr);
-    return nullptr;
-}
-
-std::unique_ptr<at::ObserverContext> on_start_with_inputs(const at::RecordFunction &call) {
-    std::array<tp_arg, MAX_ARGS + MAX_LISTED_TENSORS> args;
-    auto values = call.inputs();
-    size_t count = std::min(values.size(), MAX_ARGS);
-    size_t used = MAX_ARGS;
-    uint64_t hash = count;
-    bool has_object = false;
-    for (size_t i = 0; i < count; i++) {
-        const c10::IValue &value = values[i];
-        tp_arg &arg = args[i];
-        if (value.isTensor()) {
-            if (describe_tensor(value.toTensor().unsafeGetTensorImpl(), arg)) {
-                hash = tp_hash_tensor(hash, &arg, i);
-            }
-            continue;
-        }
-        arg.kind = TP_ARG_OTHER;
-        if (value.isList()) {
-            auto list = value.toListRef();
-            if (C10_UNLIKELY(!list.empty() && list[0].isTensor())) {
-                size_t items = describe_list(list, args.data() + used, args.size() - used, arg);
-                hash = items != 0 ? tp_hash_list(hash, &arg, i) : hash;
-                used += items;
-            }
-        } else if (C10_UNLIKELY(value.isObject())) {
-            has_object = true;
-        }
-    }
-    tp_inputs inputs{args.data(), count, read_ints, &call, tp_finish_hash(hash)};
-    enter(call, &inputs);
-    if (C10_UNLIKELY(has_object) && collectives::issues(call.name())) {
+[[gnu::noinline]] std::unique_ptr<at::ObserverContext>
+enter_with_inputs(const at::RecordFunction &call, inputs::Glance glance) {
+    inputs::Room room;
+    tp_inputs described = inputs::describe(call, glance.hash, room);
+    enter(call, &described);
+    if (C10_UNLIKELY(glance.has_object) && collectives::issues(call.name())) {
         return collectives::issue(engine, call);
     }
     return nullptr;
+}
+
+[[gnu::always_inline]] inline bool is_operator(const at::RecordFunction &call) {
+    return call.scope() == at::RecordScope::FUNCTION;
+}
+
+[[gnu::always_inline]] inline bool enter_usual(const at::RecordFunction &call, uint64_t hash) {
+    return engine->enter_usual(call.name(), reinterpret_cast<uintptr_t>(&call), call.seqNr(), hash);
+}
+
+std::unique_ptr<at::ObserverContext> on_start(const at::RecordFunction &call) {
+    if (!is_operator(call) || !enter_usual(call, 0)) {
+        enter(call, nullptr);
+    }
+    return nullptr;
+}
+
+template <bool with_shapes>
+std::unique_ptr<at::ObserverContext> on_start_with_inputs(const at::RecordFunction &call) {
+    inputs::Glance glance = inputs::glance<with_shapes>(call.inputs());
+    if (C10_LIKELY(is_operator(call) && !glance.has_object && enter_usual(call, glance.hash))) {
+        return nullptr;
+    }
+    return enter_with_inputs(call, glance);
 }
 
 void on_end(const at::RecordFunction &call, at::ObserverContext * /*unused*/) {
@@ -220,11 +126,14 @@ void listen_to_calls(unsigned sources) {
     if ((sources & TP_LISTEN_OPS) != 0) {
         scopes.insert({at::RecordScope::FUNCTION, at::RecordScope::TORCHSCRIPT_FUNCTION});
     }
-    bool with_inputs = (sources & TP_LISTEN_INPUTS) != 0;
+    // Gradients are told by the inputs of the nodes that store them.
+    bool with_inputs = (sources & (TP_LISTEN_SHAPES | TP_LISTEN_MEMORY)) != 0;
+    auto *start = with_inputs ? on_start_with_inputs<false> : on_start;
+    if ((sources & TP_LISTEN_SHAPES) != 0) {
+        start = on_start_with_inputs<true>;
+    }
     callback = at::addGlobalCallback(
-        at::RecordFunctionCallback(with_inputs ? on_start_with_inputs : on_start, on_end)
-            .needsInputs(with_inputs)
-            .scopes(scopes));
+        at::RecordFunctionCallback(start, on_end).needsInputs(with_inputs).scopes(scopes));
 }
 
 // ---- The CPU allocator ----
@@ -306,8 +215,11 @@ bool watch(void *address, tp_storage *found) {
 bool listen(unsigned sources) {
     static unsigned call_sources;
     try {
-        if (call_sources != (sources & ~unsigned{TP_LISTEN_MEMORY})) {
-            call_sources = sources & ~unsigned{TP_LISTEN_MEMORY};
+        // With shapes, the callback is the same for memory too.
+        unsigned wanted =
+            (sources & TP_LISTEN_SHAPES) != 0 ? sources & ~unsigned{TP_LISTEN_MEMORY} : sources;
+        if (call_sources != wanted) {
+            call_sources = wanted;
             listen_to_calls(call_sources);
         }
         return listen_to_memory((sources & TP_LISTEN_MEMORY) != 0);
@@ -317,6 +229,16 @@ bool listen(unsigned sources) {
 }
 
 int64_t next_sequence() { return static_cast<int64_t>(at::sequence_number::peek()); }
+
+bool is_builtin(uintptr_t token) {
+    try {
+        // NOLINTNEXTLINE(performance-no-int-to-ptr)
+        auto op = reinterpret_cast<const at::RecordFunction *>(token)->operator_name();
+        return op && op->name.starts_with("aten::");
+    } catch (const std::exception &) {
+        return false;
+    }
+}
 
 // std::uncaught_exceptions() would look this up each time. The layout is the Itanium C++ ABI's.
 const unsigned *exception_counter() {
@@ -331,12 +253,13 @@ const unsigned *exception_counter() {
 
 extern "C" __attribute__((visibility("default"))) const tp_bridge *
 torchprof_bridge(const tp_entrance *entrance) {
-    static const tp_bridge bridge{listen, next_sequence, at::RecordFunction::currentThreadId,
-                                  exception_counter, watch};
+    static const tp_bridge bridge{
+        listen,     next_sequence,     at::RecordFunction::currentThreadId,
+        is_builtin, exception_counter, watch};
     if (entrance->version != TP_ENTRANCE_VERSION) {
         return nullptr;
     }
     engine = entrance;
-    name_dtypes();
+    inputs::name_dtypes();
     return &bridge;
 }

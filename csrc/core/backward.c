@@ -10,7 +10,7 @@ _Static_assert(TP_MAX_NODES <= 1 << NODE_BITS, "a node's id must fit");
 
 static uint64_t number_bits(int64_t sequence) { return ((uint64_t)sequence + 1) << NODE_BITS; }
 
-void tp_backward_claim_numbers(tp_thread *thread, int64_t next) {
+TP_APART void tp_backward_claim_numbers(tp_thread *thread, int64_t next) {
     int64_t first = tp_max(thread->sequence, next - TP_NUMBERED_NODES);
     bool first_event = thread->sequence < 0;
     thread->sequence = next;
@@ -48,10 +48,15 @@ static const tp_node *find_forward(tp_thread *thread, const tp_entry *entry) {
 }
 
 static tp_node *backward_under_regions(tp_thread *thread, const tp_node *around) {
-    tp_label label = {
-        .name = thread->engine->names.none, .kind = TP_KIND_PHASE, .phase = TP_PHASE_BACKWARD};
-    return tp_tree_child(&thread->tree, tp_tree_mirror_regions(&thread->tree, around), &label,
-                         NULL);
+    /* Looked up for each node of a graph, it would spoil the tree's guess of the next. */
+    if (around != thread->last_backward.around) {
+        tp_label label = {
+            .name = thread->engine->names.none, .kind = TP_KIND_PHASE, .phase = TP_PHASE_BACKWARD};
+        thread->last_backward.around = around;
+        thread->last_backward.node = tp_tree_child(
+            &thread->tree, tp_tree_mirror_regions(&thread->tree, around), &label, NULL);
+    }
+    return thread->last_backward.node;
 }
 
 void tp_backward_begin_call(tp_thread *thread, tp_frame *frame) {
@@ -105,9 +110,14 @@ static void place(tp_thread *thread, tp_frame *frame, tp_label *label, const tp_
     const tp_node *forward = thread->last_forward;
     label->phase = TP_PHASE_BACKWARD;
     label->site = forward ? forward->label.site : (tp_site){0};
-    tp_node *parent = tp_tree_mirror_modules(&thread->tree, frame->context.backward,
-                                             forward ? forward->module : NULL, TP_PHASE_BACKWARD);
-    frame->node = tp_tree_child(&thread->tree, parent, label, inputs);
+    tp_tree *tree = &thread->tree;
+    tp_node *base = frame->context.backward;
+    const tp_node *module = forward ? forward->module : NULL;
+    frame->node =
+        frame->flags & TP_FRAME_EVALUATES
+            ? tp_tree_wrapper(tree, base, module, label)
+            : tp_tree_child(tree, tp_tree_mirror_modules(tree, base, module, TP_PHASE_BACKWARD),
+                            label, inputs);
     frame->context.pass = 0;
 }
 

@@ -12,6 +12,7 @@
 /* For the few functions of the usual path, and for the rare ones that they must stay clear of. */
 #define TP_HOT static inline __attribute__((always_inline))
 #define TP_APART __attribute__((noinline))
+#define TP_WHOLE __attribute__((flatten)) /* takes in all that it calls, but what is apart */
 /* Between fields that one thread writes often and those that others read, or each write would
  * take the cache line from all of them. Processors fetch lines in pairs. */
 #define TP_GAP(name) char name[128]

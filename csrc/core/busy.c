@@ -41,11 +41,23 @@ static void forget_oldest(tp_busy *busy) {
     busy->count = kept;
 }
 
+/* In powers of two, so that the room never passes the cap. */
+static bool reserve(tp_busy *busy, size_t count) {
+    size_t room = 1;
+    while (room < count) {
+        room *= 2;
+    }
+    return TP_RESERVE(busy->intervals, busy->capacity, room);
+}
+
 bool tp_busy_add(tp_busy *busy, const tp_interval *added, size_t count, int64_t *gains) {
     if (count == 0) {
         return true;
     }
-    if (!TP_RESERVE(busy->intervals, busy->capacity, busy->count + count)) {
+    if (busy->count + count > TP_MAX_BUSY_INTERVALS) {
+        forget_oldest(busy);
+    }
+    if (!reserve(busy, busy->count + count)) {
         return false;
     }
     /* The intervals that the new ones may touch move aside, and both merge into their place. */
@@ -64,10 +76,16 @@ bool tp_busy_add(tp_busy *busy, const tp_interval *added, size_t count, int64_t 
         bool old_first = added == added_end || (known < known_end && known->start <= added->start);
         extend(busy, old_first ? *known++ : *added++);
     }
-    if (busy->count > TP_MAX_BUSY_INTERVALS) {
-        forget_oldest(busy);
-    }
     return true;
+}
+
+bool tp_busy_copy(tp_busy *copy, const tp_busy *busy) {
+    *copy = (tp_busy){.forgetful = busy->forgetful, .horizon = busy->horizon};
+    if (busy->count && reserve(copy, busy->count)) {
+        copy->count = busy->count;
+        memcpy(copy->intervals, busy->intervals, busy->count * sizeof(tp_interval));
+    }
+    return copy->count == busy->count;
 }
 
 void tp_busy_free(tp_busy *busy) {

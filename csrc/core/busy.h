@@ -20,8 +20,10 @@ typedef struct {
     int64_t horizon; /* if forgetful: what starts before this may overlap something forgotten */
 } tp_busy;
 
-/* Adds intervals that are sorted by start, and writes how much longer each made the union. */
+/* Adds intervals that are sorted by start, at most half of the cap, and writes how much longer each
+ * made the union. */
 bool tp_busy_add(tp_busy *busy, const tp_interval *added, size_t count, int64_t *gains);
+bool tp_busy_copy(tp_busy *copy, const tp_busy *busy);
 void tp_busy_free(tp_busy *busy);
 
 #endif

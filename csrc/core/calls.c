@@ -196,7 +196,11 @@ static inline void begin_op(tp_thread *thread, tp_frame *frame, tp_label *label,
     if (!frame->context.pass || label->phase != outer->node->label.phase) {
         tp_begin_pass(thread, frame);
     }
-    tp_expect_work(thread, frame, entry->inputs);
+    const tp_formula *formula = frame->name->formula;
+    if (formula && entry->inputs && TP_LOAD(&thread->engine->with_work) &&
+        formula->compute(formula, entry->inputs, &frame->work)) {
+        frame->flags |= TP_FRAME_HAS_WORK;
+    }
 }
 
 static void begin_range(tp_thread *thread, tp_frame *frame, tp_label *label,
@@ -320,7 +324,7 @@ bool tp_enter(tp_thread *thread, int64_t now, const tp_name *name, const tp_entr
     return true;
 }
 
-tp_frame *tp_current_frame(tp_thread *thread) {
+TP_APART tp_frame *tp_current_frame(tp_thread *thread) {
     check_letters(thread);
     if (TP_UNLIKELY(thread->top->flags & TP_FRAME_UNPLACED)) {
         tp_backward_place_wrapper(thread, thread->top);

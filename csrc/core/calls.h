@@ -8,16 +8,19 @@
 
 const tp_name *tp_thread_look_up(tp_thread *thread, const char *text, tp_scope scope);
 
-/* Interns a call's name; null if the call is not to be entered. An operator's text is mostly at
- * the same address each time, but an address is also reused for other text. */
+/* Interns a call's name; null if the call is not to be entered. */
 static inline const tp_name *tp_thread_name(tp_thread *thread, const char *text, tp_scope scope) {
+    const tp_node *expected = thread->tree.expected;
+    if (thread->top->flags & TP_FRAME_UNPLACED) {
+        expected = tp_forest_node(thread->tree.forest, expected->successor);
+    }
+    if (expected->label.kind == TP_KIND_OP && strcmp(expected->label.name->text, text) == 0) {
+        return expected->label.name;
+    }
+    /* A text is mostly at the same address each time, but an address is also reused. */
     const tp_name **cached = &thread->cached_names[tp_mix(0, (uintptr_t)text) % TP_CACHED_NAMES];
     if (TP_UNLIKELY(!*cached || strcmp((*cached)->text, text) != 0)) {
-        /* Autograd builds each name anew, and those come in the same order every time. */
-        const tp_label *expected = &thread->tree.expected->label;
-        *cached = expected->kind == TP_KIND_OP && strcmp(expected->name->text, text) == 0
-                      ? expected->name
-                      : tp_thread_look_up(thread, text, scope);
+        *cached = tp_thread_look_up(thread, text, scope);
     }
     return *cached;
 }

@@ -85,6 +85,10 @@ struct tp_thread {
     _Atomic(_Atomic uint64_t *) numbered_nodes; /* see backward.c */
     const tp_node *last_forward;                /* of the backward node that ran last */
     tp_thread *last_forward_thread;
+    struct {
+        const tp_node *around;
+        tp_node *node;
+    } last_backward;
     tp_map sites; /* for the engine's `locate` to use */
 
     /* Under the engine's lock of the threads. */

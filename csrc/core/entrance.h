@@ -5,15 +5,16 @@
 #include "core/events.h"
 
 /* Raise this with any change to this file or to events.h. */
-enum { TP_ENTRANCE_VERSION = 3 };
+enum { TP_ENTRANCE_VERSION = 4 };
 
 /* The live engine. Any thread may call at any time, without the GIL; while nothing records, and
  * in a forked child, the calls do nothing. Device 0 is the CPU and device n + 1 is GPU n. */
 typedef struct tp_entrance {
     uint32_t version;
     void (*enter)(const char *name, const tp_entry *entry);
-    /* The same, for TP_SCOPE_OP. */
-    void (*enter_op)(const char *name, uintptr_t token, int64_t sequence, const tp_inputs *inputs);
+    /* The same, for an operator that repeats itself; the hash is 0 without TP_LISTEN_SHAPES. If it
+     * is false, nothing was entered, and `enter` must follow. */
+    bool (*enter_usual)(const char *name, uintptr_t token, int64_t sequence, uint64_t shapes_hash);
     void (*leave)(uintptr_t token);
     /* A range may end on another thread than the one that `starter` names, by torch's id. */
     void (*leave_range)(uintptr_t token, uint64_t starter);
@@ -40,7 +41,7 @@ typedef struct tp_allocator_stats {
 enum {
     TP_LISTEN_RANGES = 1, /* with backward nodes */
     TP_LISTEN_OPS = 2,
-    TP_LISTEN_INPUTS = 4,
+    TP_LISTEN_SHAPES = 4,
     TP_LISTEN_MEMORY = 8,
 };
 
@@ -50,6 +51,9 @@ typedef struct tp_bridge {
     bool (*listen)(unsigned sources);
     int64_t (*next_sequence)(void);
     uint64_t (*thread_id)(void);
+    /* Whether the call that is being entered is of one of torch's own operators, whose name is
+     * never freed. */
+    bool (*is_builtin)(uintptr_t token);
     /* Where C++ counts the exceptions that are on their way in this thread. */
     const unsigned *(*exception_counter)(void);
     /* Finds the storage of a c10::TensorImpl, and has its release reported from now on. */

@@ -47,26 +47,9 @@ typedef struct tp_inputs {
     uint64_t hash; /* of the shapes and the types */
 } tp_inputs;
 
-/* Whoever fills in the arguments hashes them on the way: from their count, through each tensor
- * and list, to tp_finish_hash. */
+/* Each source hashes in its own way, word by word. Inputs with one hash must be described alike. */
 static inline uint64_t tp_hash_word(uint64_t hash, uint64_t word) {
     return (hash + word) * UINT64_C(0x9E3779B97F4A7C15);
-}
-
-static inline uint64_t tp_hash_tensor(uint64_t hash, const tp_arg *tensor, uint64_t position) {
-    hash = tp_hash_word(hash, (uintptr_t)tensor->dtype + (position << 48) +
-                                  ((uint64_t)tensor->count << 40));
-    for (uint32_t i = 0; i < tensor->count; i++) {
-        hash = tp_hash_word(hash, (uint64_t)tensor->sizes[i]);
-    }
-    return hash;
-}
-
-static inline uint64_t tp_hash_list(uint64_t hash, const tp_arg *list, uint64_t position) {
-    for (uint32_t i = 0; i < list->count; i++) {
-        hash = tp_hash_tensor(hash, &list->items[i], position + TP_MAX_ARGS);
-    }
-    return hash;
 }
 
 /* Odd, so never 0, which stands for no shapes. */

@@ -16,7 +16,28 @@ void tp_gpu_init(tp_gpu *gpu, tp_names *names, tp_timeline *timeline, tp_collect
     gpu->collectives = collectives;
 }
 
+static void file_last_launch(tp_gpu *gpu) {
+    if (!gpu->last_launch.waits) {
+        return;
+    }
+    gpu->last_launch.waits = false;
+    tp_origin dropped = gpu->last_launch.origin;
+    tp_origin_slot *slot = tp_origins_claim(&gpu->launches, gpu->last_launch.correlation);
+    if (slot) {
+        dropped = slot->origin;
+        slot->origin = gpu->last_launch.origin;
+    }
+    tp_region_chain_release(dropped.regions);
+}
+
+/* Under the lock of the origins. */
+static tp_origin_slot *find_launch(tp_gpu *gpu, uint32_t correlation) {
+    file_last_launch(gpu);
+    return tp_origins_find(&gpu->launches, correlation);
+}
+
 void tp_gpu_destroy(tp_gpu *gpu) {
+    file_last_launch(gpu);
     for (size_t i = 0; gpu->launches.slots && i < TP_ORIGIN_SLOTS; i++) {
         tp_region_chain_release(gpu->launches.slots[i].origin.regions);
     }
@@ -36,18 +57,18 @@ void tp_gpu_destroy(tp_gpu *gpu) {
 
 void tp_gpu_launched(tp_gpu *gpu, uint32_t correlation, tp_origin origin) {
     tp_lock_take(&gpu->origins_lock);
-    tp_origin_slot *slot = tp_origins_claim(&gpu->launches, correlation);
-    if (slot) {
-        tp_region_chain_retain(origin.regions);
-        tp_region_chain_release(slot->origin.regions);
-        slot->origin = origin;
-    }
+    file_last_launch(gpu);
+    tp_region_chain_retain(origin.regions);
+    gpu->last_launch.waits = true;
+    gpu->last_launch.correlation = correlation;
+    gpu->last_launch.origin = origin;
+    tp_origins_prefetch(&gpu->launches, correlation);
     tp_lock_give(&gpu->origins_lock);
 }
 
 bool tp_gpu_knows_launch(tp_gpu *gpu, uint32_t correlation) {
     tp_lock_take(&gpu->origins_lock);
-    bool known = tp_origins_find(&gpu->launches, correlation) != NULL;
+    bool known = find_launch(gpu, correlation) != NULL;
     tp_lock_give(&gpu->origins_lock);
     return known;
 }
@@ -96,7 +117,7 @@ void tp_gpu_cloned(tp_gpu *gpu, uint64_t original, uint64_t clone) {
 static tp_origin trace_back(tp_gpu *gpu, const tp_gpu_record *record, tp_gpu_entry *entry) {
     tp_origin launch = {.time = record->start};
     tp_lock_take(&gpu->origins_lock);
-    tp_origin_slot *slot = tp_origins_find(&gpu->launches, record->correlation);
+    tp_origin_slot *slot = find_launch(gpu, record->correlation);
     if (slot) {
         slot->spent = !record->graph_node; /* all of a graph's work shares one launch */
         launch = slot->origin;
@@ -244,33 +265,55 @@ static bool belongs(const tp_gpu_record *record, tp_union kind) {
            (kind == TP_UNION_COLLECTIVES) == (record->name->role == TP_ROLE_COLLECTIVE);
 }
 
+static bool add_to_union(tp_busy *unions, tp_union kind, const tp_gpu_record *records, size_t count,
+                         int64_t gains[][TP_UNION_COUNT]) {
+    tp_interval intervals[RECORDS_PER_TURN];
+    int64_t gained[RECORDS_PER_TURN];
+    size_t members = 0;
+    for (size_t i = 0; i < count; i++) {
+        if (belongs(&records[i], kind)) {
+            intervals[members++] = (tp_interval){records[i].start, records[i].end};
+        }
+    }
+    if (kind == TP_UNION_COLLECTIVES && members && !unions[kind].count) {
+        tp_busy_free(&unions[TP_UNION_KERNELS]);
+        if (!tp_busy_copy(&unions[TP_UNION_KERNELS], &unions[TP_UNION_COMPUTE])) {
+            return false;
+        }
+    }
+    if (!tp_busy_add(&unions[kind], intervals, members, gained)) {
+        return false;
+    }
+    for (size_t i = count; members > 0 && i-- > 0;) {
+        gains[i][kind] = belongs(&records[i], kind) ? gained[--members] : 0;
+    }
+    return true;
+}
+
 /* Takes up to a turn's records, sorted, of one device. */
 static void add_turn(tp_gpu *gpu, const tp_gpu_record *records, size_t count) {
     int64_t gains[RECORDS_PER_TURN][TP_UNION_COUNT] = {0};
     tp_busy *unions = gpu->busy[records->device];
+    pthread_mutex_lock(&gpu->busy_lock);
+    bool added = true;
+    for (tp_union kind = 0; added && kind < TP_UNION_KERNELS; kind++) {
+        added = add_to_union(unions, kind, records, count, gains);
+    }
+    if (unions[TP_UNION_COLLECTIVES].count) {
+        added = added && add_to_union(unions, TP_UNION_KERNELS, records, count, gains);
+    } else {
+        for (size_t i = 0; i < count; i++) {
+            gains[i][TP_UNION_KERNELS] = gains[i][TP_UNION_COMPUTE];
+        }
+    }
+    pthread_mutex_unlock(&gpu->busy_lock);
+    if (!added) {
+        tp_tally_add(gpu->names->tallies, TP_TALLY_DROPPED_RECORDS, (int64_t)count);
+        return;
+    }
     int64_t late = 0;
     for (size_t i = 0; unions->forgetful && i < count; i++) {
         late += records[i].start < unions->horizon;
-    }
-    for (tp_union kind = 0; kind < TP_UNION_COUNT; kind++) {
-        tp_interval intervals[RECORDS_PER_TURN];
-        int64_t gained[RECORDS_PER_TURN];
-        size_t members = 0;
-        for (size_t i = 0; i < count; i++) {
-            if (belongs(&records[i], kind)) {
-                intervals[members++] = (tp_interval){records[i].start, records[i].end};
-            }
-        }
-        pthread_mutex_lock(&gpu->busy_lock);
-        bool added = tp_busy_add(&unions[kind], intervals, members, gained);
-        pthread_mutex_unlock(&gpu->busy_lock);
-        if (!added) {
-            tp_tally_add(gpu->names->tallies, TP_TALLY_DROPPED_RECORDS, (int64_t)count);
-            return;
-        }
-        for (size_t i = count; members > 0 && i-- > 0;) {
-            gains[i][kind] = belongs(&records[i], kind) ? gained[--members] : 0;
-        }
     }
     tp_tally_add(gpu->names->tallies, TP_TALLY_LATE_RECORDS, late);
     pthread_mutex_lock(&gpu->lock);

@@ -15,9 +15,9 @@ enum { TP_MAX_GPU_ENTRIES = 1 << 18 };
 /* Which records a union is of. */
 typedef enum {
     TP_UNION_ALL,
-    TP_UNION_KERNELS,
     TP_UNION_COLLECTIVES,
     TP_UNION_COMPUTE,
+    TP_UNION_KERNELS, /* the same as the compute, and not kept, until a collective runs */
     TP_UNION_COUNT
 } tp_union;
 
@@ -60,6 +60,12 @@ typedef struct tp_gpu_mark {
 typedef struct {
     tp_lock origins_lock; /* apart from the other, so that launches never wait long */
     tp_origins launches;
+    /* It goes into the table at the next launch or reading, when its slot is in the cache. */
+    struct {
+        bool waits;
+        uint32_t correlation;
+        tp_origin origin;
+    } last_launch;
     tp_origins graph_nodes;
 
     pthread_mutex_t lock;

@@ -339,7 +339,8 @@ static void enter_queued(void *ledger, const tp_memory_event *event) {
     }
 }
 
-void tp_ledger_post(tp_ledger *ledger, tp_memory_queue **queue, const tp_memory_event *event) {
+TP_APART void tp_ledger_post(tp_ledger *ledger, tp_memory_queue **queue,
+                             const tp_memory_event *event) {
     enum { EVENTS_BETWEEN_TRIES = 16 };
     size_t waiting = *queue ? tp_memory_queue_push(*queue, event) : 0;
     if (!waiting) {

@@ -74,9 +74,9 @@ static void line_up(waiting_list *waiting, tp_memory_queue *queue) {
     *link = queue;
 }
 
-void tp_memory_queues_drain(tp_memory_queue *list,
-                            void (*enter)(void *ledger, const tp_memory_event *event),
-                            void *ledger) {
+TP_APART void tp_memory_queues_drain(tp_memory_queue *list,
+                                     void (*enter)(void *ledger, const tp_memory_event *event),
+                                     void *ledger) {
     int64_t until = newest_time(list);
     waiting_list waiting = {0};
     for (tp_memory_queue *queue = list; queue; queue = queue->next) {

@@ -64,7 +64,7 @@ static const tp_name *insert(tp_names *names, const char *text, size_t length, u
     memcpy(name->text, text, length);
     name->text[length] = '\0';
     name->hash = hash;
-    name->id = id;
+    name->id = (tp_name_id)id;
     name->length = (uint32_t)length;
     name->role = role_of(name->text);
     name->formula = tp_formula_for(name->text);

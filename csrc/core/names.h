@@ -13,6 +13,9 @@ enum {
     TP_MAX_NAMES_BYTES = 1 << 24,
 };
 
+typedef uint16_t tp_name_id;
+_Static_assert(TP_MAX_NAMES - 1 <= UINT16_MAX, "an id must fit");
+
 /* What a name tells about the calls that bear it. */
 typedef enum {
     TP_ROLE_NONE,
@@ -30,7 +33,7 @@ typedef enum {
 typedef struct {
     uint64_t hash;
     const tp_formula *formula;
-    uint32_t id;
+    tp_name_id id;
     uint32_t length;
     tp_role role;
     char text[];

@@ -11,6 +11,14 @@ static tp_origin_slot *probe(const tp_origins *origins, uint64_t key, uint64_t a
     return &origins->slots[(start + attempt) % TP_ORIGIN_SLOTS];
 }
 
+void tp_origins_prefetch(const tp_origins *origins, uint64_t key) {
+    if (origins->slots) {
+        const tp_origin_slot *slot = probe(origins, key, 0);
+        __builtin_prefetch(slot, 1);
+        __builtin_prefetch(&slot->origin.regions, 1);
+    }
+}
+
 tp_origin_slot *tp_origins_find(const tp_origins *origins, uint64_t key) {
     tp_origin_slot *newest = NULL;
     for (uint64_t attempt = 0; origins->slots && attempt < PROBES; attempt++) {
@@ -45,9 +53,6 @@ tp_origin_slot *tp_origins_claim(tp_origins *origins, uint64_t key) {
             chosen = slot;
         }
     }
-    /* Ids mostly rise by the same step. */
-    __builtin_prefetch(probe(origins, key + (key - origins->last_key), 0), 1);
-    origins->last_key = key;
     chosen->key = key;
     chosen->age = ++origins->clock;
     chosen->occupied = true;

@@ -29,10 +29,10 @@ typedef struct {
 /* Zeroed memory is an empty table. It does not lock. */
 typedef struct {
     tp_origin_slot *slots;
-    uint64_t last_key;
     uint32_t clock;
 } tp_origins;
 
+void tp_origins_prefetch(const tp_origins *origins, uint64_t key);
 tp_origin_slot *tp_origins_find(const tp_origins *origins, uint64_t key);
 
 /* The slot for `key`, or null without memory. Its origin is still that of the entry that made

@@ -36,17 +36,24 @@ static void put_args(sketch *out, const tp_arg *args, size_t count) {
     put(out, "]");
 }
 
-uint64_t tp_hash_shapes(const tp_inputs *inputs) {
-    uint64_t hash = inputs->count;
-    for (size_t position = 0; position < inputs->count; position++) {
-        const tp_arg *arg = &inputs->args[position];
-        if (tp_is_tensor(arg)) {
-            hash = tp_hash_tensor(hash, arg, position);
-        } else if (arg->kind == TP_ARG_TENSOR_LIST) {
-            hash = tp_hash_list(hash, arg, position);
+static uint64_t hash_args(uint64_t hash, const tp_arg *args, size_t count) {
+    hash = tp_mix(hash, count);
+    for (const tp_arg *arg = args; arg < args + count; arg++) {
+        hash = tp_mix(hash, arg->kind);
+        if (arg->kind == TP_ARG_TENSOR_LIST) {
+            hash = hash_args(hash, arg->items, arg->count);
+        } else if (tp_is_tensor(arg)) {
+            hash = tp_mix(tp_mix(hash, (uintptr_t)arg->dtype), arg->count);
+            for (uint32_t i = 0; i < arg->count; i++) {
+                hash = tp_mix(hash, (uint64_t)arg->sizes[i]);
+            }
         }
     }
-    return tp_finish_hash(hash);
+    return hash;
+}
+
+uint64_t tp_hash_shapes(const tp_inputs *inputs) {
+    return tp_finish_hash(hash_args(0, inputs->args, inputs->count));
 }
 
 size_t tp_format_shapes(const tp_inputs *inputs, char *text, size_t room) {

@@ -92,10 +92,12 @@ bool tp_timeline_spill_to(tp_timeline *timeline, int file) {
     return false;
 }
 
-static void forget(tp_timeline *timeline, const tp_chunk *chunk) {
-    for (size_t i = 0; i < TP_EVENTS_PER_CHUNK; i++) {
-        timeline->forgotten_until = tp_max(timeline->forgotten_until, chunk->events[i].end);
+static int64_t last_end(const tp_lane *lane) {
+    int64_t last = lane->chunk->events[TP_EVENTS_PER_CHUNK - 1].end;
+    for (size_t i = 0; !lane->in_order && i < TP_EVENTS_PER_CHUNK; i++) {
+        last = tp_max(last, lane->chunk->events[i].end);
     }
+    return last;
 }
 
 static tp_chunk *spare_chunk(tp_timeline *timeline) {
@@ -105,7 +107,7 @@ static tp_chunk *spare_chunk(tp_timeline *timeline) {
         spare = timeline->oldest;
         timeline->oldest = spare->next;
         timeline->full_chunks--;
-        forget(timeline, spare);
+        timeline->forgotten_until = tp_max(timeline->forgotten_until, spare->last_end);
     }
     return spare || timeline->full_chunks >= TP_MAX_CHUNKS ? spare : malloc(sizeof(tp_chunk));
 }
@@ -125,6 +127,7 @@ TP_APART tp_event *tp_timeline_renew(tp_timeline *timeline, tp_lane *lane) {
     tp_chunk *fresh = spare_chunk(timeline);
     if (fresh) {
         if (lane->chunk) {
+            lane->chunk->last_end = last_end(lane);
             queue_full_chunk(timeline, lane->chunk);
         } else {
             lane->next = timeline->lanes;

@@ -37,6 +37,7 @@ typedef struct {
 
 typedef struct tp_chunk {
     struct tp_chunk *next;
+    int64_t last_end; /* once it is full */
     tp_event events[TP_EVENTS_PER_CHUNK];
 } tp_chunk;
 
@@ -45,6 +46,7 @@ typedef struct tp_lane {
     _Atomic(tp_event *) cursor; /* where the next event goes */
     tp_event *end;
     tp_chunk *chunk;
+    bool in_order; /* no event ends before the one ahead of it */
     struct tp_lane *next;
 } tp_lane;
 

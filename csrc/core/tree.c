@@ -5,7 +5,7 @@
 #include <stdlib.h>
 
 /* A hash of real shapes is odd, so these never meet one. */
-enum { FAMILY_KEY = 2, OTHER_SHAPES = 4, MIRROR_SEED = 6 };
+enum { FAMILY_KEY = 2, OTHER_SHAPES = 4, MIRROR_SEED = 6, WORK_SEED = 8 };
 
 /* The last nodes are kept back, so that a new thread can still have its root. */
 enum { NODES_KEPT_FOR_ROOTS = 2048 };
@@ -46,10 +46,11 @@ static tp_node *new_node(tp_forest *forest, tp_node *parent, const tp_label *lab
         if (*chunk) {
             node = tp_forest_node(forest, id);
             *node = (tp_node){.id = id, .successor = id, .label = *label, .parent = parent};
-            node->label.plainness = (uint8_t)(parent ? plainness(parent, label) : TP_PLAIN_NEVER);
             node->module = parent ? parent->module : NULL;
             if (label->kind == TP_KIND_MODULE) {
                 node->module = node;
+            } else if (label->name->role == TP_ROLE_EVALUATE && node->module) {
+                node->module_name = node->module->label.name->id;
             }
             TP_PUBLISH(&forest->count, id + 1);
         }
@@ -68,15 +69,46 @@ bool tp_tree_init(tp_tree *tree, tp_forest *forest, const tp_name *name, int32_t
     return tree->overflow != NULL;
 }
 
-void tp_tree_destroy(tp_tree *tree) { tp_map_free(&tree->children); }
+void tp_tree_destroy(tp_tree *tree) {
+    tp_map_free(&tree->children);
+    free(tree->works);
+}
 
-static uint32_t name_shapes(tp_names *names, const tp_inputs *inputs) {
+// NOLINTNEXTLINE(readability-non-const-parameter): the signature is that of `read_ints`
+static size_t notice_reading(const void *was_read, size_t position, int64_t *out, size_t room) {
+    (void)position, (void)out, (void)room;
+    *(bool *)was_read = true;
+    return 0;
+}
+
+/* False unless the work follows from the shapes alone, and is now stored in `*index`. */
+static bool learn_work(tp_tree *tree, const tp_formula *formula, tp_inputs inputs,
+                       uint16_t *index) {
+    bool reads_values = false;
+    inputs.read_ints = notice_reading;
+    inputs.source = &reads_values;
+    tp_work work = {0};
+    if (!formula->compute(formula, &inputs, &work) || reads_values) {
+        return !reads_values;
+    }
+    uint64_t key = tp_mix(tp_mix(WORK_SEED, work.flops), work.bytes);
+    *index = (uint16_t)tp_map_get(&tree->children, key).number;
+    if (!*index && tree->work_count < UINT16_MAX &&
+        TP_RESERVE(tree->works, tree->work_capacity, tree->work_count + 1)) {
+        tree->works[tree->work_count++] = work;
+        *index = (uint16_t)tree->work_count;
+        tp_map_put(&tree->children, key, (tp_value){.number = *index});
+    }
+    return *index != 0;
+}
+
+static tp_name_id name_shapes(tp_names *names, const tp_inputs *inputs) {
     char text[4096];
     size_t length = tp_format_shapes(inputs, text, sizeof text);
     return (length ? tp_intern_text(names, text, length, TP_NAME_SPARE) : names->other)->id;
 }
 
-static uint32_t name_dtype(tp_names *names, const tp_formula *formula, const tp_inputs *inputs) {
+static tp_name_id name_dtype(tp_names *names, const tp_formula *formula, const tp_inputs *inputs) {
     const tp_dtype *dtype = tp_first_dtype(inputs, formula ? formula->first : 0);
     return dtype ? tp_intern(names, dtype->name)->id : 0;
 }
@@ -87,7 +119,8 @@ static uint64_t family_key(const tp_node *parent, const tp_label *label) {
     return tp_mix(key, tp_pair((uint32_t)label->tag, ((uint32_t)label->kind << 8) | label->phase));
 }
 
-static uint32_t first_line(const tp_forest *forest, const tp_node *parent, const tp_label *label) {
+static tp_name_id first_line(const tp_forest *forest, const tp_node *parent,
+                             const tp_label *label) {
     const tp_label *around = &parent->label;
     if (label->phase == TP_PHASE_BACKWARD ||
         (around->kind == TP_KIND_OP && around->name->role == TP_ROLE_DISPATCHED)) {
@@ -123,11 +156,21 @@ static tp_node *grow(tp_tree *tree, tp_node *parent, tp_label label, const tp_in
     if (!label.site.line && TP_LOAD(&tree->forest->count) < limit) {
         label.site.line = first_line(tree->forest, parent, &label);
     }
+    const tp_formula *formula = label.shapes_hash ? label.name->formula : NULL;
+    uint16_t work = 0;
+    label.plainness = (uint8_t)plainness(parent, &label);
+    if (label.plainness && formula &&
+        !(own_shapes && inputs && learn_work(tree, formula, *inputs, &work))) {
+        label.plainness = TP_PLAIN_NEVER;
+    }
     tp_node *node = new_node(tree->forest, parent, &label, limit);
     if (!node ||
         !tp_map_put(&tree->children, family + label.shapes_hash, (tp_value){.pointer = node})) {
         tp_tally_add(names->tallies, TP_TALLY_CAPPED_NODES, 1);
         return tree->overflow;
+    }
+    if (work) {
+        node->work = work;
     }
     parent->region_children += named_region;
     if (own_shapes) {
@@ -167,6 +210,20 @@ tp_node *tp_tree_mirror_modules(tp_tree *tree, tp_node *base, const tp_node *mod
     tree->last_mirror_key = key;
     tree->last_mirror = mirror;
     return mirror;
+}
+
+tp_node *tp_tree_wrapper(tp_tree *tree, tp_node *base, const tp_node *module,
+                         const tp_label *label) {
+    uint64_t origin = tp_mix(tp_mix(0, (uintptr_t)base), (uintptr_t)module);
+    const tp_node *guess = tree->expected;
+    tp_node *parent = guess->label.name == label->name && guess->origin == origin
+                          ? guess->parent
+                          : tp_tree_mirror_modules(tree, base, module, TP_PHASE_BACKWARD);
+    tp_node *wrapper = tp_tree_child(tree, parent, label, NULL);
+    if (wrapper != tree->overflow) {
+        wrapper->origin = origin;
+    }
+    return wrapper;
 }
 
 tp_node *tp_tree_mirror_regions(tp_tree *tree, const tp_node *node) {

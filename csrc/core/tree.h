@@ -12,21 +12,22 @@ enum {
     TP_NODES_PER_CHUNK = 256,
 };
 
-/* Where in Python a call was made, as ids of names. */
+/* Where in Python a call was made. */
 typedef struct {
-    uint32_t stack;
-    uint32_t line;
+    tp_name_id stack;
+    tp_name_id line;
 } tp_site;
 
-/* When a call that has a node's parent, name and shapes is sure to belong to that node. */
+/* When a call that has a node's parent, name and shapes is sure to belong to that node, and to do
+ * the same work as its first call. */
 typedef enum { TP_PLAIN_NEVER, TP_PLAIN_OUTSIDE_GRAD_MODE, TP_PLAIN_ALWAYS } tp_plainness;
 
 /* What sets a node apart from its siblings. */
 typedef struct {
     const tp_name *name;
     uint64_t shapes_hash; /* 0 without shapes */
-    uint32_t shapes;      /* a name's id, as is the type; both are filled in with the node */
-    uint32_t dtype;
+    tp_name_id shapes;    /* filled in with the node, as is the type */
+    tp_name_id dtype;
     tp_site site;
     int32_t tag; /* a thread's id, or a region's owner */
     uint8_t kind;
@@ -47,20 +48,28 @@ typedef enum {
 
 typedef struct tp_node {
     _Alignas(64) _Atomic int64_t counters[TP_COUNTER_COUNT];
-    uint32_t id;             /* greater than its parent's */
-    uint16_t shape_variants; /* counted on the first of the siblings that differ only in shapes */
-    uint16_t region_children;
+    uint32_t id;            /* greater than its parent's */
+    uint8_t shape_variants; /* counted on the first of the siblings that differ only in shapes */
+    uint8_t region_children;
+    union {
+        uint16_t work; /* of a plain operator's call: an index plus one into the tree's, or 0 */
+        tp_name_id module_name; /* of autograd's wrapper */
+    };
     tp_label label;
     struct tp_node *parent;
     struct tp_node *module; /* the nearest one, this node included */
-    uint32_t successor;     /* the id of the node that was looked up after this one last time */
-    uint32_t first_owner;   /* the memory ledger's, under its lock */
+    union {
+        const char *text; /* of a plain operator: where its source keeps the name for good */
+        uint64_t origin;  /* of autograd's wrapper: a hash of what chose its parent last time */
+    };
+    uint32_t successor;   /* the id of the node that was looked up after this one last time */
+    uint32_t first_owner; /* the memory ledger's, under its lock */
 } tp_node;
 
 _Static_assert(sizeof(tp_node) == 128, "a node is two cache lines");
 
-/* The calling thread's source line, as a name's id; 0 without one. */
-typedef uint32_t (*tp_line_finder)(tp_names *names);
+/* The calling thread's source line; 0 without one. */
+typedef tp_name_id (*tp_line_finder)(tp_names *names);
 
 /* All the trees' nodes. */
 typedef struct {
@@ -80,6 +89,8 @@ typedef struct {
     tp_node *expected; /* its successor, which is on its way into the cache */
     uint64_t last_mirror_key;
     tp_node *last_mirror;
+    tp_work *works; /* each once, so that layers which are alike share a cache line */
+    size_t work_count, work_capacity;
 } tp_tree;
 
 void tp_forest_init(tp_forest *forest, tp_names *names);
@@ -125,7 +136,11 @@ static inline tp_node *tp_tree_child(tp_tree *tree, tp_node *parent, const tp_la
 tp_node *tp_tree_mirror_modules(tp_tree *tree, tp_node *base, const tp_node *module,
                                 tp_phase phase);
 
-/* Likewise, under the root, the regions around `node`. */
+/* The child for autograd's wrapper, under such a mirror. */
+tp_node *tp_tree_wrapper(tp_tree *tree, tp_node *base, const tp_node *module,
+                         const tp_label *label);
+
+/* Repeats under the root the regions around `node`. */
 tp_node *tp_tree_mirror_regions(tp_tree *tree, const tp_node *node);
 
 #endif

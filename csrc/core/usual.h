@@ -5,8 +5,6 @@
 
 #include "core/engine.h"
 
-#include <string.h>
-
 /* Gives the time since the thread's last event to the call that was running. */
 TP_HOT void tp_charge(tp_thread *thread, const tp_frame *frame, int64_t now, int64_t lent_ns) {
     int64_t elapsed = now - TP_LOAD(&thread->since) - lent_ns;
@@ -35,14 +33,6 @@ TP_HOT tp_frame *tp_open_frame(tp_frame *outer, int64_t now, const tp_name *name
 TP_HOT void tp_begin_pass(tp_thread *thread, tp_frame *frame) {
     frame->context.pass = ++thread->passes;
     thread->pass_sequence = thread->sequence;
-}
-
-TP_HOT void tp_expect_work(const tp_thread *thread, tp_frame *frame, const tp_inputs *inputs) {
-    const tp_formula *formula = frame->name->formula;
-    if (formula && inputs && TP_LOAD(&thread->engine->with_work) &&
-        formula->compute(formula, inputs, &frame->work)) {
-        frame->flags |= TP_FRAME_HAS_WORK;
-    }
 }
 
 TP_HOT uint64_t tp_take_remainder(uint64_t whole, uint64_t *counted) {
@@ -90,12 +80,12 @@ TP_HOT void tp_note_call(tp_thread *thread, const tp_frame *frame, int64_t now, 
         return;
     }
     const tp_label *label = &frame->node->label;
-    const tp_node *owner =
-        TP_UNLIKELY(frame->flags & TP_FRAME_EVALUATES) ? frame->node->module : NULL;
+    tp_name_id value =
+        TP_UNLIKELY(frame->flags & TP_FRAME_EVALUATES) ? frame->node->module_name : label->shapes;
     tp_timeline_add(timeline, &thread->lane,
                     (tp_event){.start = frame->start,
                                .end = now,
-                               .value = owner ? owner->label.name->id : label->shapes,
+                               .value = value,
                                .name = frame->name->id,
                                .track = (uint32_t)thread->id,
                                .link = label->site.stack ? label->site.line : 0,
@@ -128,20 +118,16 @@ TP_HOT bool tp_is_settled(const tp_thread *thread) {
            !TP_LOAD(&thread->first_letter_time);
 }
 
-/* The node of an operator that can take the short way, or null. Not with stacks. */
-TP_HOT tp_node *tp_usual_node(const tp_thread *thread, const char *text, int64_t sequence,
-                              const tp_inputs *inputs) {
-    tp_node *node = thread->tree.expected;
-    uint64_t hash = inputs && TP_LOAD(&thread->engine->with_shapes) ? inputs->hash : 0;
-    bool usual = node->parent == thread->top->node && node->label.shapes_hash == hash &&
-                 node->label.plainness > (sequence >= 0) && tp_is_settled(thread) &&
-                 thread->top != thread->frames + TP_MAX_DEPTH &&
-                 strcmp(node->label.name->text, text) == 0;
-    return TP_LIKELY(usual) ? node : NULL;
+/* Whether an operator can take the short way, if it has the expected name. Not with stacks. */
+TP_HOT bool tp_can_enter_usual(const tp_thread *thread, int64_t sequence, uint64_t shapes_hash) {
+    const tp_node *node = thread->tree.expected;
+    return node->parent == thread->top->node && node->label.shapes_hash == shapes_hash &&
+           node->label.plainness > (sequence >= 0) && tp_is_settled(thread) &&
+           thread->top != thread->frames + TP_MAX_DEPTH;
 }
 
-TP_HOT void tp_enter_usual(tp_thread *thread, int64_t now, tp_node *node, uintptr_t token,
-                           int64_t sequence, const tp_inputs *inputs) {
+TP_HOT void tp_enter_usual(tp_thread *thread, int64_t now, uintptr_t token, int64_t sequence) {
+    tp_node *node = thread->tree.expected;
     tp_frame *outer = thread->top;
     tp_frame *frame = tp_open_frame(outer, now, node->label.name, token);
     frame->node = node;
@@ -154,7 +140,10 @@ TP_HOT void tp_enter_usual(tp_thread *thread, int64_t now, tp_node *node, uintpt
     tp_tree_visit(&thread->tree, node);
     thread->top = frame;
     TP_PUBLISH(&thread->running, node);
-    tp_expect_work(thread, frame, inputs);
+    if (node->work) {
+        frame->work = thread->tree.works[node->work - 1];
+        frame->flags |= TP_FRAME_HAS_WORK;
+    }
 }
 
 TP_HOT bool tp_can_leave_usual(const tp_thread *thread, uintptr_t token) {

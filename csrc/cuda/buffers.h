@@ -6,8 +6,9 @@
 #include "cuda/libraries.h"
 
 enum {
-    TP_BUFFER_BYTES = 1 << 20,
-    TP_MAX_QUEUED_BUFFERS = 64, /* further ones are counted and discarded */
+    /* CUPTI zeroes each on the launching thread, and a larger one would empty its cache. */
+    TP_BUFFER_BYTES = 1 << 18,
+    TP_MAX_QUEUED_BUFFERS = 256, /* further ones are counted and discarded */
 };
 
 typedef struct tp_buffer {

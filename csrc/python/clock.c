@@ -6,7 +6,7 @@
 
 tp_tick_rate tp_ticks;
 
-int64_t tp_system_time(void) {
+TP_APART int64_t tp_system_time(void) {
     struct timespec time;
     clock_gettime(CLOCK_MONOTONIC, &time);
     return ((int64_t)time.tv_sec * 1000000000) + time.tv_nsec;

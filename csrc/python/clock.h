@@ -18,15 +18,19 @@ int64_t tp_system_time(void);
 void tp_calibrate_clock(void);
 
 /* The processor's counter costs half as much as the system call's shortcut, and stalls less. */
-static inline int64_t tp_now(void) {
+TP_HOT bool tp_has_ticks(void) { return TP_ACQUIRE(&tp_ticks.scale) != 0; }
+
+TP_HOT int64_t tp_now_by_ticks(void) {
 #ifdef __x86_64__
-    uint64_t scale = TP_ACQUIRE(&tp_ticks.scale);
-    if (TP_LIKELY(scale)) {
-        __extension__ __int128 ticks = (int64_t)(__builtin_ia32_rdtsc() - tp_ticks.ticks);
-        return tp_ticks.time + (int64_t)((ticks * (int64_t)scale) >> 32);
-    }
-#endif
+    __extension__ __int128 ticks = (int64_t)(__builtin_ia32_rdtsc() - tp_ticks.ticks);
+    return tp_ticks.time + (int64_t)((ticks * (int64_t)TP_LOAD(&tp_ticks.scale)) >> 32);
+#else
     return tp_system_time();
+#endif
+}
+
+static inline int64_t tp_now(void) {
+    return TP_LIKELY(tp_has_ticks()) ? tp_now_by_ticks() : tp_system_time();
 }
 
 #endif

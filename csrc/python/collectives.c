@@ -14,15 +14,6 @@ typedef struct {
     int64_t count, ever, forgotten_until;
 } log_copy;
 
-static bool copy_busy(tp_busy *copy, const tp_busy *busy) {
-    *copy = (tp_busy){.forgetful = busy->forgetful, .horizon = busy->horizon};
-    if (busy->count && TP_RESERVE(copy->intervals, copy->capacity, busy->count)) {
-        copy->count = busy->count;
-        memcpy(copy->intervals, busy->intervals, busy->count * sizeof(tp_interval));
-    }
-    return copy->count == busy->count;
-}
-
 static bool copy_log(tp_engine *engine, log_copy *copy) {
     tp_collectives *log = &engine->collectives;
     pthread_mutex_lock(&log->lock);
@@ -31,11 +22,11 @@ static bool copy_log(tp_engine *engine, log_copy *copy) {
     }
     copy->ever = log->count;
     copy->forgotten_until = log->forgotten_until;
-    bool ok = copy_busy(&copy->compute[TP_CPU], &log->compute);
+    bool ok = tp_busy_copy(&copy->compute[TP_CPU], &log->compute);
     pthread_mutex_unlock(&log->lock);
     pthread_mutex_lock(&engine->gpu.busy_lock);
     for (int device = TP_CPU + 1; ok && copy->count && device < TP_MAX_DEVICES; device++) {
-        ok = copy_busy(&copy->compute[device], &engine->gpu.busy[device][TP_UNION_COMPUTE]);
+        ok = tp_busy_copy(&copy->compute[device], &engine->gpu.busy[device][TP_UNION_COMPUTE]);
     }
     pthread_mutex_unlock(&engine->gpu.busy_lock);
     return ok;

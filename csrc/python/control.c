@@ -116,17 +116,17 @@ static PyObject *load_cuda_bridge(PyObject *Py_UNUSED(module), PyObject *path) {
 }
 
 static PyObject *listen(PyObject *Py_UNUSED(module), PyObject *args, PyObject *keywords) {
-    static char *names[] = {"ranges", "ops", "inputs", "memory", NULL};
+    static char *names[] = {"ranges", "ops", "shapes", "memory", NULL};
     int ranges = 0;
     int ops = 0;
-    int inputs = 0;
+    int shapes = 0;
     int memory = 0;
-    if (!PyArg_ParseTupleAndKeywords(args, keywords, "|pppp", names, &ranges, &ops, &inputs,
+    if (!PyArg_ParseTupleAndKeywords(args, keywords, "|pppp", names, &ranges, &ops, &shapes,
                                      &memory)) {
         return NULL;
     }
     unsigned sources = (ranges ? TP_LISTEN_RANGES : 0U) | (ops ? TP_LISTEN_OPS : 0U) |
-                       (inputs ? TP_LISTEN_INPUTS : 0U) | (memory ? TP_LISTEN_MEMORY : 0U);
+                       (shapes ? TP_LISTEN_SHAPES : 0U) | (memory ? TP_LISTEN_MEMORY : 0U);
     return PyBool_FromLong(bridge && bridge->listen(sources));
 }
 

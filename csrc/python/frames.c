@@ -97,7 +97,7 @@ static int line_number(const place *at) {
     return PyCode_Addr2Line(at->code, at->instruction * (int)sizeof(_Py_CODEUNIT));
 }
 
-static uint32_t name_line(tp_names *names, const place *places, size_t count) {
+static tp_name_id name_line(tp_names *names, const place *places, size_t count) {
     for (const place *at = places; at < places + count; at++) {
         char encoded[MAX_FRAME_TEXT];
         PyObject *name = at->code->co_filename;
@@ -115,7 +115,7 @@ static uint32_t name_line(tp_names *names, const place *places, size_t count) {
     return 0;
 }
 
-uint32_t tp_find_python_line(tp_names *names) {
+tp_name_id tp_find_python_line(tp_names *names) {
     place places[TP_MAX_FRAMES];
     return name_line(names, places, walk(places));
 }
@@ -158,7 +158,7 @@ tp_site tp_locate_in_python(tp_thread *thread) {
     }
     uint64_t known = tp_map_get(&thread->sites, key).number;
     if (known) {
-        return (tp_site){(uint32_t)(known >> 32), (uint32_t)known};
+        return (tp_site){(tp_name_id)(known >> 32), (tp_name_id)known};
     }
     tp_site site = describe(&thread->engine->names, places, count);
     if (thread->sites.count >= MAX_SITES) {

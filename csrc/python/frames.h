@@ -14,7 +14,7 @@ void tp_set_library_folders(const char *own, const char *torch);
 /* The stack's name is its frames, outermost first, with a zero byte between them. */
 tp_site tp_locate_in_python(tp_thread *thread);
 
-uint32_t tp_find_python_line(tp_names *names);
+tp_name_id tp_find_python_line(tp_names *names);
 
 /* Borrows the first argument of every running method, innermost first; needs the GIL. Going
  * through f_locals would keep all of a frame's tensors alive. */

@@ -38,23 +38,38 @@ TP_APART static void enter(const char *text, const tp_entry *entry) {
     tp_rise(self);
 }
 
-TP_APART static void enter_other_op(const char *text, uintptr_t token, int64_t sequence,
-                                    const tp_inputs *inputs) {
-    enter(text, &(tp_entry){.token = token, .inputs = inputs, .sequence = sequence});
+/* For what the shortest way leaves out, so that it need call no function. */
+TP_APART static bool enter_usual_by_name(tp_seat *self, const char *text, uintptr_t token,
+                                         int64_t sequence) {
+    static const char NOT_FOR_GOOD;
+    tp_node *node = self->thread->tree.expected;
+    bool usual = node->text == text || strcmp(node->label.name->text, text) == 0;
+    if (usual) {
+        if (TP_UNLIKELY(!node->text)) {
+            node->text = TP_ACQUIRE(&tp_live.bridge)->is_builtin(token) ? text : &NOT_FOR_GOOD;
+        }
+        if (sequence >= 0) {
+            tp_note_sequence(self->thread, sequence);
+        }
+        tp_enter_usual(self->thread, tp_now(), token, sequence);
+    }
+    tp_rise(self);
+    return usual;
 }
 
-static void enter_op(const char *text, uintptr_t token, int64_t sequence, const tp_inputs *inputs) {
+static bool enter_usual(const char *text, uintptr_t token, int64_t sequence, uint64_t shapes_hash) {
     tp_seat *self = tp_sit_quickly();
-    tp_node *node = self ? tp_usual_node(self->thread, text, sequence, inputs) : NULL;
-    if (TP_UNLIKELY(!node)) {
-        enter_other_op(text, token, sequence, inputs);
-        return;
+    if (TP_UNLIKELY(!self || !tp_can_enter_usual(self->thread, sequence, shapes_hash))) {
+        return false;
     }
-    if (sequence >= 0) {
-        tp_note_sequence(self->thread, sequence);
+    tp_thread *thread = self->thread;
+    if (TP_UNLIKELY(thread->tree.expected->text != text || !tp_has_ticks() ||
+                    (sequence >= 0 && sequence != thread->sequence))) {
+        return enter_usual_by_name(self, text, token, sequence);
     }
-    tp_enter_usual(self->thread, tp_now(), node, token, sequence, inputs);
+    tp_enter_usual(thread, tp_now_by_ticks(), token, sequence);
     tp_rise(self);
+    return true;
 }
 
 static bool leave_here(tp_seat *self, tp_thread *thread, uintptr_t token, bool aborted) {
@@ -139,7 +154,7 @@ TP_HOT const tp_frame *current_frame(tp_thread *thread) {
     return TP_LIKELY(tp_is_settled(thread)) ? thread->top : tp_current_frame(thread);
 }
 
-static void allocate(int device, uintptr_t address, int64_t bytes) {
+TP_WHOLE static void allocate(int device, uintptr_t address, int64_t bytes) {
     tp_seat *self = take_seat();
     if (TP_UNLIKELY(!self)) {
         return;
@@ -164,7 +179,7 @@ static void allocate(int device, uintptr_t address, int64_t bytes) {
 }
 
 /* A thread that only frees gets no tree. */
-static void release(int device, uintptr_t address, int64_t bytes) {
+TP_WHOLE static void release(int device, uintptr_t address, int64_t bytes) {
     tp_seat *self = tp_sit_quickly();
     tp_engine *engine = self ? self->thread->engine : NULL;
     tp_thread *thread = self ? self->thread : NULL;
@@ -223,8 +238,17 @@ static bool issue(tp_issue *facts) {
 }
 
 const tp_entrance tp_live_entrance = {
-    TP_ENTRANCE_VERSION, enter, enter_op, leave, leave_range, allocate, release, reserve, gradient,
-    out_of_memory,       issue,
+    TP_ENTRANCE_VERSION,
+    enter,
+    enter_usual,
+    leave,
+    leave_range,
+    allocate,
+    release,
+    reserve,
+    gradient,
+    out_of_memory,
+    issue,
 };
 
 static int64_t begin_launch(uint32_t correlation) {
@@ -237,6 +261,18 @@ static int64_t begin_launch(uint32_t correlation) {
     return now;
 }
 
+static tp_name_id name_api(tp_seat *self, const char *text) {
+    for (size_t i = 0; i < TP_COUNT_OF(self->apis); i++) {
+        if (self->apis[i].text == text) {
+            return self->apis[i].name;
+        }
+    }
+    memmove(self->apis + 1, self->apis, sizeof self->apis - sizeof *self->apis);
+    self->apis->text = text;
+    self->apis->name = tp_intern_api(&self->thread->engine->names, text)->id;
+    return self->apis->name;
+}
+
 static void end_launch(uint32_t correlation, const char *api, int64_t start) {
     tp_seat *self = take_seat();
     if (TP_LIKELY(self)) {
@@ -244,14 +280,10 @@ static void end_launch(uint32_t correlation, const char *api, int64_t start) {
         tp_engine *engine = thread->engine;
         tp_tally_add(&engine->tallies, TP_TALLY_LAUNCHES, 1);
         if (tp_timeline_enabled(&engine->timeline)) {
-            if (api != self->api_text) {
-                self->api_text = api;
-                self->api_name = tp_intern_api(&engine->names, api);
-            }
             tp_timeline_add(&engine->timeline, &thread->lane,
                             (tp_event){.start = start,
                                        .end = tp_now(),
-                                       .name = self->api_name->id,
+                                       .name = name_api(self, api),
                                        .track = (uint32_t)thread->id,
                                        .link = correlation,
                                        .kind = TP_KIND_LAUNCH,

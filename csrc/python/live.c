@@ -30,7 +30,7 @@ tp_engine *tp_live_engine(void) { return TP_ACQUIRE(&tp_live.engine); }
 uint64_t tp_live_generation(void) { return tp_live.generation; }
 void tp_live_set_bridge(const tp_bridge *bridge) { TP_PUBLISH(&tp_live.bridge, bridge); }
 
-bool tp_list_seat(tp_seat *self) {
+TP_APART bool tp_list_seat(tp_seat *self) {
     if (self->state == TP_SEAT_GONE || !tp_live_engine() ||
         pthread_setspecific(tp_live.exit_key, self)) {
         return false;
@@ -51,9 +51,12 @@ void tp_join_engine(tp_seat *self, tp_engine *engine) {
     char name[17] = "";
     prctl(PR_GET_NAME, name);
     self->generation = tp_live.generation;
-    self->api_text = NULL;
+    memset(self->apis, 0, sizeof self->apis);
     self->thread = tp_engine_add_thread(engine, (int32_t)syscall(SYS_gettid), name);
     const tp_bridge *bridge = TP_ACQUIRE(&tp_live.bridge);
+    if (self->thread) {
+        self->thread->lane.in_order = true; /* it adds each event as it ends */
+    }
     if (self->thread && bridge) {
         self->exceptions = bridge->exception_counter();
         TP_STORE(&self->thread->torch_id, bridge->thread_id());

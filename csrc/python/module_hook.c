@@ -11,7 +11,12 @@ typedef struct {
     const tp_name *name; /* null for a module that is not shown */
     bool wraps;
     bool ends_steps;
-} known_module;
+    /* What the next module's call read last time, which the cache has mostly lost since. These
+     * may have been freed, and are only for prefetching. */
+    struct {
+        const void *slot, *known, *reference, *name;
+    } next;
+} __attribute__((aligned(64))) known_module;
 
 static struct {
     PyFunctionObject *function;
@@ -19,6 +24,7 @@ static struct {
     PyObject *namer;
     PyObject *watcher; /* of outermost calls, with or without an engine */
     tp_map known;
+    known_module *latest;
     size_t next_sweep;
 } hook = {.next_sweep = FIRST_SWEEP};
 
@@ -28,15 +34,30 @@ static PyObject *referent(const known_module *known) {
 
 static uint64_t key_of(const PyObject *module) { return tp_mix(0, (uintptr_t)module); }
 
-static const known_module *find(const PyObject *module) {
-    const known_module *known = tp_map_get(&hook.known, key_of(module)).pointer;
+static known_module *find(const PyObject *module) {
+    known_module *known = tp_map_get(&hook.known, key_of(module)).pointer;
     return known && referent(known) == module ? known : NULL;
 }
 
+static void look_ahead(known_module *known, const PyObject *module) {
+    if (hook.latest && hook.latest->next.known != known) {
+        hook.latest->next.slot = &hook.known.slots[key_of(module) & hook.known.mask];
+        hook.latest->next.known = known;
+        hook.latest->next.reference = &((PyWeakReference *)known->reference)->wr_object;
+        hook.latest->next.name = known->name;
+    }
+    hook.latest = known;
+    __builtin_prefetch(known->next.slot);
+    __builtin_prefetch(known->next.known);
+    __builtin_prefetch(known->next.reference);
+    __builtin_prefetch(known->next.name);
+}
+
 static void discard(known_module *known) {
+    hook.latest = NULL;
     if (known) {
         Py_DECREF(known->reference);
-        PyMem_Free(known);
+        free(known);
     }
 }
 
@@ -64,13 +85,15 @@ static PyObject *name_module(PyObject *Py_UNUSED(self), PyObject *args) {
     if (!PyArg_ParseTuple(args, "OOpp", &module, &path, &wraps, &ends_steps)) {
         return NULL;
     }
-    known_module made = {PyWeakref_NewRef(module, NULL), NULL, wraps, ends_steps};
+    known_module made = {
+        .reference = PyWeakref_NewRef(module, NULL), .wraps = wraps, .ends_steps = ends_steps};
     tp_engine *engine = tp_live_engine(); /* another thread may have stopped it */
     if (made.reference && engine && path != Py_None) {
         made.name = tp_intern_object(engine, path);
     }
-    known_module *known =
-        made.reference && engine && !PyErr_Occurred() ? PyMem_Malloc(sizeof *known) : NULL;
+    known_module *known = made.reference && engine && !PyErr_Occurred()
+                              ? aligned_alloc(_Alignof(known_module), sizeof *known)
+                              : NULL;
     if (!known) {
         Py_XDECREF(made.reference);
         return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
@@ -115,7 +138,7 @@ static bool introduce(PyObject *module) {
 
 static PyObject *call_recorded(PyObject *function, PyObject *const *args, size_t flagged_count,
                                PyObject *keyword_names) {
-    const known_module *known = NULL;
+    known_module *known = NULL;
     if (TP_LIKELY(tp_live_engine() && PyVectorcall_NARGS(flagged_count) > 0)) {
         known = find(args[0]);
         if (TP_UNLIKELY(!known)) {
@@ -128,6 +151,7 @@ static PyObject *call_recorded(PyObject *function, PyObject *const *args, size_t
     if (!known || !known->name) {
         return hook.original(function, args, flagged_count, keyword_names);
     }
+    look_ahead(known, args[0]);
     /* The engine may be stopped, and `known` freed, while the module runs. */
     uint64_t step_maker = known->ends_steps ? known->name->hash | 1 : 0;
     tp_entry entry = {.scope = known->wraps ? TP_SCOPE_WRAPPER : TP_SCOPE_MODULE, .sequence = -1};

@@ -18,8 +18,10 @@ typedef struct tp_seat {
     tp_thread *thread;
     const unsigned *exceptions;
     tp_position position;
-    const char *api_text; /* the last launch's, with its name */
-    const tp_name *api_name;
+    struct {
+        const char *text;
+        tp_name_id name;
+    } apis[4]; /* of the last kinds of launch, the newest first */
     struct tp_seat *next;
 } tp_seat;
 

@@ -249,10 +249,10 @@ def test_buffers_past_the_cap_are_counted_while_the_collector_is_held_up(library
     gpu = StandIn(library)
     with Profiler() as profiler:
         gpu.state.clock_hangs = True
-        for _ in range(100):
+        for _ in range(300):
             gpu.launch()
             gpu.end_buffer()
         gpu.state.clock_hangs = False
     profile = profiler.profile
-    assert profile.summary.kernels in (64, 65)  # it may have taken one before it hung
-    assert f"{100 - profile.summary.kernels} GPU records were dropped" in profile.quality.notes[0]
+    assert profile.summary.kernels in (256, 257)  # it may have taken one before it hung
+    assert f"{300 - profile.summary.kernels} GPU records were dropped" in profile.quality.notes[0]

@@ -231,8 +231,7 @@ class Engine:
         ):
             raise OSError("torchprof could not start the thread that writes the full timeline")
         self.spill = spill
-        # Gradients are told by the inputs of the nodes that store them.
-        listening = _core.listen(True, detail.ops, with_inputs or detail.memory, detail.memory)
+        listening = _core.listen(True, detail.ops, with_inputs, detail.memory)
         if problem := bridge.load_bridge():
             what = "operators, record_function ranges, FLOPs and memory are not recorded"
             self._lack(f"{what}: {problem}", "ops", "shapes", "flops", "memory")
