@@ -3,9 +3,10 @@
     python -m benchmarks.endurance [--minutes 20] [--max-overhead PCT] [--json FILE]
 
 This program grows without a profiler too, so a control takes the same steps in a process of its
-own, and the profiler's memory is the difference. The run fails if that rises by 2 MiB after the
-first sixth. The recording saves as it goes, like a job that is left on. A save needs memory for a
-moment, and malloc keeps some of it, so malloc gives that back before each reading.
+own, and the profiler's memory is the difference. The recording saves as it goes, like a job that is
+left on. A save needs memory for a moment, and malloc keeps some of it for a while, even when told
+to give it back. So there are two measures, and the run fails if either rises by 2 MiB after the
+first sixth: the bytes in use at any reading, and the least resident size of three in a row.
 """
 
 import argparse
@@ -19,6 +20,7 @@ import threading
 import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch import nn
@@ -32,14 +34,26 @@ READINGS = 12
 NEW_NAMES_A_STEP = 20  # so that the cap on names is reached before the first comparison
 
 
-def held_mib() -> float:
+class Held(NamedTuple):
+    resident_mib: float
+    in_use_mib: float
+
+
+class MallocFigures(ctypes.Structure):
+    NAMES = "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keepcost"
+    _fields_ = [(name, ctypes.c_size_t) for name in NAMES.split()]
+
+
+def held() -> Held:
     """The least of some readings, since one may fall into a save."""
-    readings = []
-    for _ in range(6):
-        ctypes.CDLL(None).malloc_trim(0)
-        readings.append(resident_mib())
+    libc, readings = ctypes.CDLL(None), []
+    libc.mallinfo2.restype = MallocFigures
+    for _ in range(10):
+        libc.malloc_trim(0)
+        figures = libc.mallinfo2()
+        readings.append((resident_mib(), (figures.uordblks + figures.hblkhd) / 2**20))
         time.sleep(0.5)
-    return min(readings)
+    return Held(*map(min, zip(*readings, strict=True)))
 
 
 def side_job(model: nn.Module, number: int, rows: int) -> None:
@@ -71,17 +85,17 @@ class Job:
         cls.steps += 1
 
     @classmethod
-    def run_for(cls, seconds: float) -> tuple[int, float]:
+    def run_for(cls, seconds: float) -> tuple[int, Held]:
         end = time.monotonic() + seconds
         while time.monotonic() < end:
             cls.step()
-        return cls.steps, held_mib()
+        return cls.steps, held()
 
     @classmethod
-    def run_to(cls, steps: int) -> float:
+    def run_to(cls, steps: int) -> Held:
         while cls.steps < steps:
             cls.step()
-        return held_mib()
+        return held()
 
     @classmethod
     def start(cls, output: Path, limit_pct: float | None) -> None:
@@ -93,7 +107,7 @@ class Job:
         cls.profiler.stop()
 
 
-def measure(seconds: float, limit_pct: float | None, output: Path) -> list[dict[str, float]]:
+def measure(seconds: float, limit_pct: float | None, output: Path) -> list[tuple[int, Held, Held]]:
     context, readings = multiprocessing.get_context("fork"), []
     with (
         ProcessPoolExecutor(1, context, Job.build) as profiled,
@@ -101,12 +115,15 @@ def measure(seconds: float, limit_pct: float | None, output: Path) -> list[dict[
     ):
         control.submit(Job.run_to, 0).result()
         profiled.submit(Job.start, output, limit_pct).result()
-        print(f"{'steps':>10}{'profiled':>10}{'control':>10}{'MiB more':>10}")
+        print(
+            f"{'steps':>8}", *(f"{title:>9}  control     more" for title in ("resident", "in use"))
+        )
         for stretch in [profiled.submit(Job.run_for, seconds / READINGS) for _ in range(READINGS)]:
             steps, ours = stretch.result()
             theirs = control.submit(Job.run_to, steps).result()
-            print(f"{steps:10,}{ours:10.1f}{theirs:10.1f}{ours - theirs:10.1f}", flush=True)
-            readings.append({"steps": steps, "profiled_mib": ours, "control_mib": theirs})
+            cells = (f"{a:9.1f}{b:9.1f}{a - b:9.1f}" for a, b in zip(ours, theirs, strict=True))
+            print(f"{steps:8,}", *cells, flush=True)
+            readings.append((steps, ours, theirs))
         profiled.submit(Job.stop).result()
     return readings
 
@@ -124,15 +141,16 @@ def main() -> int:
         summary, size = load(output).summary, output.stat().st_size
     if options.json:
         options.json.write_text(json.dumps(readings))
-    steps = readings[-1]["steps"]
+    steps = readings[-1][0]
     print(
         f"{summary.recorded_steps:,} of {steps:,} steps recorded, {summary.op_calls:,} operators; "
         f"the file has {size / 2**20:.1f} MiB"
     )
-    first, *later = (row["profiled_mib"] - row["control_mib"] for row in readings[1:])
-    growth = max(later) - first
-    print_targets([Target("growth beyond the control's, at most, MiB", growth, ALLOWED_MIB)])
-    return int(growth > ALLOWED_MIB or summary.steps != steps)
+    in_use = [ours.in_use_mib - theirs.in_use_mib for _, ours, theirs in readings[1:]]
+    resident = [ours.resident_mib - theirs.resident_mib for _, ours, theirs in readings[1:]]
+    growth = {"in use": max(in_use) - in_use[0], "resident": min(resident[-3:]) - min(resident[:3])}
+    print_targets([Target(f"growth {name}, MiB", mib, ALLOWED_MIB) for name, mib in growth.items()])
+    return int(max(growth.values()) > ALLOWED_MIB or summary.steps != steps)
 
 
 if __name__ == "__main__":
