@@ -12,7 +12,7 @@ const tp_name *tp_thread_look_up(tp_thread *thread, const char *text, tp_scope s
 static inline const tp_name *tp_thread_name(tp_thread *thread, const char *text, tp_scope scope) {
     const tp_node *expected = thread->tree.expected;
     if (thread->top->flags & TP_FRAME_UNPLACED) {
-        expected = tp_forest_node(thread->tree.forest, expected->successor);
+        expected = tp_route_second_guess(&thread->tree.route);
     }
     if (expected->label.kind == TP_KIND_OP && strcmp(expected->label.name->text, text) == 0) {
         return expected->label.name;

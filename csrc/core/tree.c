@@ -45,7 +45,7 @@ static tp_node *new_node(tp_forest *forest, tp_node *parent, const tp_label *lab
         }
         if (*chunk) {
             node = tp_forest_node(forest, id);
-            *node = (tp_node){.id = id, .successor = id, .label = *label, .parent = parent};
+            *node = (tp_node){.id = id, .label = *label, .parent = parent};
             node->module = parent ? parent->module : NULL;
             if (label->kind == TP_KIND_MODULE) {
                 node->module = node;
@@ -65,12 +65,13 @@ bool tp_tree_init(tp_tree *tree, tp_forest *forest, const tp_name *name, int32_t
     tree->forest = forest;
     tree->root = new_node(forest, NULL, &root, TP_MAX_NODES);
     tree->overflow = tree->root ? new_node(forest, tree->root, &overflow, TP_MAX_NODES) : NULL;
-    tree->latest = tree->expected = tree->root;
-    return tree->overflow != NULL;
+    tree->expected = tree->root;
+    return tree->overflow && tp_route_init(&tree->route, tree->root);
 }
 
 void tp_tree_destroy(tp_tree *tree) {
     tp_map_free(&tree->children);
+    tp_route_destroy(&tree->route);
     free(tree->works);
 }
 

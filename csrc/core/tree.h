@@ -4,6 +4,7 @@
 
 #include "core/containers.h"
 #include "core/names.h"
+#include "core/route.h"
 
 enum {
     TP_MAX_NODES = 1 << 18,
@@ -62,7 +63,7 @@ typedef struct tp_node {
         const char *text; /* of a plain operator: where its source keeps the name for good */
         uint64_t origin;  /* of autograd's wrapper: a hash of what chose its parent last time */
     };
-    uint32_t successor;   /* the id of the node that was looked up after this one last time */
+    uint32_t newest_stop; /* in its tree's route */
     uint32_t first_owner; /* the memory ledger's, under its lock */
 } tp_node;
 
@@ -85,8 +86,8 @@ typedef struct {
     tp_node *root;
     tp_node *overflow; /* stands for every node that there was no room for */
     tp_map children;
-    tp_node *latest;   /* the last node looked up */
-    tp_node *expected; /* its successor, which is on its way into the cache */
+    tp_route route;
+    tp_node *expected; /* the route's guess, which is on its way into the cache */
     uint64_t last_mirror_key;
     tp_node *last_mirror;
     tp_work *works; /* each once, so that layers which are alike share a cache line */
@@ -106,9 +107,9 @@ void tp_tree_destroy(tp_tree *tree);
 tp_node *tp_tree_search(tp_tree *tree, tp_node *parent, const tp_label *label,
                         const tp_inputs *inputs);
 
-TP_HOT void tp_tree_visit(tp_tree *tree, tp_node *node) {
-    tree->latest = node;
-    tree->expected = tp_forest_node(tree->forest, node->successor);
+/* The expected node has come. */
+TP_HOT void tp_tree_advance(tp_tree *tree) {
+    tree->expected = tp_route_advance(&tree->route);
     __builtin_prefetch(tree->expected->counters, 1);
     __builtin_prefetch(&tree->expected->label);
 }
@@ -125,9 +126,11 @@ static inline tp_node *tp_tree_child(tp_tree *tree, tp_node *parent, const tp_la
                     guess->site.stack != label->site.stack || guess->tag != label->tag ||
                     guess->kind != label->kind || guess->phase != label->phase)) {
         child = tp_tree_search(tree, parent, label, inputs);
-        tree->latest->successor = child->id;
+        if (child != tree->expected) {
+            tp_route_correct(&tree->route, child, &child->newest_stop);
+        }
     }
-    tp_tree_visit(tree, child);
+    tp_tree_advance(tree);
     return child;
 }
 

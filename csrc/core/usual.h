@@ -137,7 +137,8 @@ TP_HOT void tp_enter_usual(tp_thread *thread, int64_t now, uintptr_t token, int6
     }
     tp_charge(thread, outer, now, 0);
     tp_bump(&node->counters[TP_COUNTER_CALLS], 1);
-    tp_tree_visit(&thread->tree, node);
+    tp_tree_advance(&thread->tree);
+    __builtin_prefetch(frame->name); /* for leaving */
     thread->top = frame;
     TP_PUBLISH(&thread->running, node);
     if (node->work) {

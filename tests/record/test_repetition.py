@@ -8,7 +8,7 @@ from torch.nn import functional
 from tests.support import by
 from torchprof import Profiler, profile_context
 
-TIMES = 5
+TIMES = 40  # it takes some to learn a short loop
 
 
 def after_repeating(function, first, then, **options):
@@ -71,9 +71,13 @@ def test_the_same_backward_of_another_module_and_in_another_region():
 
     net = Net()
     with Profiler() as profiler:
-        for index, region in [(0, "a")] * 3 + [(1, "a")] * 4 + [(1, "b")] * 5:
+        for index, region in [(0, "a")] * 30 + [(1, "a")] * 40 + [(1, "b")] * 50:
             loss = net(index).sum()
             with profile_context(region):
                 loss.backward()
     calls = by(profiler.profile, "region", "module", op="aten::tanh_backward")
-    assert calls == {("a", "Net.layers.0"): 3, ("a", "Net.layers.1"): 4, ("b", "Net.layers.1"): 5}
+    assert calls == {
+        ("a", "Net.layers.0"): 30,
+        ("a", "Net.layers.1"): 40,
+        ("b", "Net.layers.1"): 50,
+    }
