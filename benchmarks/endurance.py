@@ -115,9 +115,7 @@ def measure(seconds: float, limit_pct: float | None, output: Path) -> list[tuple
     ):
         control.submit(Job.run_to, 0).result()
         profiled.submit(Job.start, output, limit_pct).result()
-        print(
-            f"{'steps':>8}", *(f"{title:>9}  control     more" for title in ("resident", "in use"))
-        )
+        print("   steps  resident  control     more    in use  control     more")
         for stretch in [profiled.submit(Job.run_for, seconds / READINGS) for _ in range(READINGS)]:
             steps, ours = stretch.result()
             theirs = control.submit(Job.run_to, steps).result()

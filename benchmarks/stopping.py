@@ -94,12 +94,15 @@ def main() -> None:
     options = parser.parse_args()
     on_gpu, steps = prepare_to_fork(options.cpu, with_floor=True), options.steps
     runs = [] if options.no_peer else [("torch.profiler", steps)]
-    runs += [("floor", steps), ("torchprof", steps), ("torchprof", LONGER * steps)]
+    runs += [
+        (name, length) for length in (steps, LONGER * steps) for name in ("floor", "torchprof")
+    ]
     costs = measure(runs, on_gpu)
     print(f"{'':16}{'steps':>7}{'stop s':>9}{'table s':>9}{'grew MiB':>10}{'events':>11}")
     for (name, length), (stop, table, grew, events) in zip(runs, costs, strict=True):
         print(f"{name:16}{length:7}{stop:9.3f}{table:9.3f}{grew:10.1f}{events:11,}")
-    *_, floor, ours, longer = costs
+    *_, floor, ours, longer_floor, longer = costs
+    own_mib = ours.grew_mib - floor.grew_mib
     faster = (costs[0].stop_s + costs[0].table_s) / (ours.stop_s + ours.table_s)
     print_targets(
         [
@@ -108,10 +111,10 @@ def main() -> None:
                 None if options.no_peer else faster,
                 at_least=300,
             ),
-            Target("own memory, beyond the floor's, MiB", ours.grew_mib - floor.grew_mib, 32),
+            Target("own memory, beyond the floor's, MiB", own_mib, 32),
             Target(
-                f"memory at {LONGER} times the steps, over that",
-                longer.grew_mib / ours.grew_mib,
+                f"own memory at {LONGER} times the steps, over that",
+                (longer.grew_mib - longer_floor.grew_mib) / own_mib,
                 1.1,
             ),
         ]
