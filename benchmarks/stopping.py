@@ -94,9 +94,7 @@ def main() -> None:
     options = parser.parse_args()
     on_gpu, steps = prepare_to_fork(options.cpu, with_floor=True), options.steps
     runs = [] if options.no_peer else [("torch.profiler", steps)]
-    runs += [
-        (name, length) for length in (steps, LONGER * steps) for name in ("floor", "torchprof")
-    ]
+    runs += [(name, n) for n in (steps, LONGER * steps) for name in ("floor", "torchprof")]
     costs = measure(runs, on_gpu)
     print(f"{'':16}{'steps':>7}{'stop s':>9}{'table s':>9}{'grew MiB':>10}{'events':>11}")
     for (name, length), (stop, table, grew, events) in zip(runs, costs, strict=True):

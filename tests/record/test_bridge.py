@@ -4,6 +4,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 import textwrap
 import time
 from pathlib import Path
@@ -151,8 +152,13 @@ def test_a_read_only_home(built_before, tmp_path):
     assert [path.name for path in scratch.iterdir() if "inductor" not in path.name] == []
 
 
-def test_a_user_without_a_home_gets_no_folder_named_tilde(monkeypatch):
+def test_a_user_without_a_home_builds_in_a_temporary_folder(monkeypatch, capsys):
     for name in ("HOME", "XDG_CACHE_HOME", "TORCHPROF_CACHE"):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setattr("pwd.getpwuid", {}.__getitem__)
-    assert bridge.cache_folder().is_absolute()
+    monkeypatch.setattr(bridge, "cache_problem", None)
+    monkeypatch.setattr(bridge, "_compile", lambda unit, output: output.write_text(unit))
+    loaded = []
+    assert bridge._load("bridge", loaded.append) is None
+    assert [path.is_relative_to(tempfile.gettempdir()) for path in loaded] == [True]
+    assert "home directory" in capsys.readouterr().err

@@ -25,11 +25,10 @@ def _bridge() -> Iterator[Check]:
     problem = bridge.load_bridge()
     lacking = "operators, FLOPs and memory will not be recorded"
     yield _check("bridge", "built and loaded", problem and f"{lacking}: {problem}")
-    folder = bridge.cache_folder()
-    if not problem:
-        kept = any(folder.glob("bridge-*.so"))
-        fix = f"every run compiles anew, as {folder} cannot be written; set TORCHPROF_CACHE"
-        yield _check("cache", str(folder), None if kept else fix)
+    if bridge.cache_problem:
+        yield "BROKEN", "cache", f"every run compiles anew, as {bridge.cache_problem}"
+    elif not problem:
+        yield "ok", "cache", str(bridge.cache_folder())
 
 
 def _trial(device: str) -> str | None:

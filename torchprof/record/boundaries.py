@@ -18,6 +18,8 @@ from torchprof.record.shared_hooks import CAPTURES, OPTIMIZER_STEPS, OUTERMOST_C
 
 
 class Source(IntEnum):
+    """The engine ranks them alike while it runs, in csrc/core/recording.c."""
+
     MODULE = 0
     OPTIMIZER = 1
     CALLER = 2

@@ -24,6 +24,8 @@ CUDA_HEADERS = ("cuda.h", "cuda_runtime_api.h", "crt/host_defines.h")
 BUILD_TIMEOUT_S = 600
 DIGEST_BYTES = hashlib.sha256().digest_size
 
+cache_problem: str | None = None
+
 
 class _BuildError(Exception):
     pass
@@ -32,10 +34,7 @@ class _BuildError(Exception):
 def cache_folder() -> Path:
     if folder := os.environ.get("TORCHPROF_CACHE"):
         return Path(folder)
-    try:
-        return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "torchprof")
-    except RuntimeError:  # a user with no name and no HOME, as in some containers
-        return Path("/.cache/torchprof")
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "torchprof")
 
 
 def _compiler() -> list[str]:
@@ -143,14 +142,13 @@ def _load_from(folder: Path, unit: str, load: Callable[[Path], None]) -> None:
 
 
 def _load(unit: str, load: Callable[[Path], None]) -> str | None:
+    global cache_problem
     try:
         try:
             _load_from(cache_folder(), unit, load)
-        except OSError as error:
-            print(
-                f"torchprof: the cache is unusable ({error}); name another in TORCHPROF_CACHE",
-                file=sys.stderr,
-            )
+        except (OSError, RuntimeError) as error:  # the second is for a user with no home
+            cache_problem = f"the cache is unusable ({error}); name another in TORCHPROF_CACHE"
+            print(f"torchprof: {cache_problem}", file=sys.stderr)
             with tempfile.TemporaryDirectory(prefix="torchprof-") as folder:
                 _load_from(Path(folder), unit, load)
     except (_BuildError, OSError) as error:

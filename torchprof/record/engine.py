@@ -68,7 +68,7 @@ def _union(holds: list[Hold]) -> Detail:
 class Engine:
     def __init__(self) -> None:
         self._lock = threading.RLock()
-        self._turns = 0
+        self._turns: list[int] = []  # the lock's holder, once for each turn that it is in
         self._process = os.getpid()
         self._holds: list[Hold] = []
         self._undo = ExitStack()
@@ -88,13 +88,14 @@ class Engine:
     def turn(self) -> Iterator[None]:
         """Whoever starts, reads or stops a recording has the engine to themselves."""
         self._on_fork_in_child()  # another handler of the fork may run Python before ours does
-        nested = self._turns and self._lock._is_owned()  # type: ignore[attr-defined]
-        with nullcontext() if nested else signals.deferred(), self._lock:
-            self._turns += 1
+        thread = threading.get_ident()
+        with nullcontext() if thread in self._turns else signals.deferred(), self._lock:
+            turns = self._turns  # a forked child gets another list
+            turns.append(thread)
             try:
                 yield
             finally:
-                self._turns -= 1
+                turns.pop()
 
     @contextmanager
     def turn_if_free(self) -> Iterator[bool]:
@@ -308,7 +309,7 @@ class Engine:
 
     def _on_shortage(self) -> None:
         with self.turn():
-            if self._turns == 1:  # else this interrupts a start or a stop, which reports it
+            if len(self._turns) == 1:  # else this interrupts a start or a stop, which reports it
                 for hold in list(self._holds):
                     hold.on_shortage()
 
@@ -327,7 +328,7 @@ class Engine:
         if self._process == os.getpid():
             return
         self._process = os.getpid()
-        self._lock, self._turns, self._holds = threading.RLock(), 0, []
+        self._lock, self._turns, self._holds = threading.RLock(), [], []
         self._forked_from_cuda = self._forked_from_cuda or self.cuda_ready
         self.cuda_ready = self._gpu_memory_on = self.collector.attached = False
         self.spill = None
