@@ -36,6 +36,8 @@ class BuildCore(build_ext):
 
 
 OPTIMISE = ["-O2", "-flto=auto", "-fvisibility=hidden", "-fno-plt"]
+if os.uname().machine == "x86_64":
+    OPTIMISE.append("-mprfchw")  # or a prefetch for writing leaves the line shared with other cores
 if sanitizers := os.environ.get("TORCHPROF_SANITIZE"):  # for the tests, such as address,undefined
     # Python's own flags would make signed overflow wrap, unseen.
     OPTIMISE = ["-O1", "-fno-wrapv", f"-fsanitize={sanitizers}", "-fno-sanitize-recover=all"]

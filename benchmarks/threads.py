@@ -23,7 +23,7 @@ from benchmarks.overhead import add_tool_argument, figures_of, prepare_to_fork, 
 from benchmarks.targets import Target, print_targets
 from benchmarks.turns import SECOND_CONTROL, Rota
 
-OPERATORS = 3000  # a thread and step
+OPERATORS = 12_000  # a thread and step; with fewer, waking the threads would be much of it
 
 
 def in_place(values: torch.Tensor, other: torch.Tensor, times: int) -> torch.Tensor:
@@ -76,7 +76,7 @@ def main() -> None:
     parser.add_argument("--threads", nargs="+", type=int, default=fitting)
     add_tool_argument(parser, ["torchprof", "floor"])
     parser.add_argument("--detail", choices=("shapes", "full"), default="full")
-    parser.add_argument("--seconds", type=float, default=0.4, help="a process and load")
+    parser.add_argument("--seconds", type=float, default=1.5, help="a process and load")
     options = parser.parse_args()
     counts = sorted(options.threads)
     warnings.simplefilter("ignore")

@@ -17,6 +17,7 @@ LAUNCH_NS = 1700
 # Each costs up to this many times as much where a step's code does not fit in the cache.
 UNCACHED, UNCACHED_NODES, UNCACHED_KERNELS = 2.6, 1000, 16
 RECORD_NS = 1000  # of the GPU, for writing a record's times
+HOST_BOUND_IDLE = 0.4  # a GPU that idles for this share of the time seldom has work waiting
 
 
 def _calls(snapshot: Snapshot, *kinds: Kind) -> float:
@@ -57,8 +58,9 @@ def overhead_pct(snapshot: Snapshot) -> float | None:
         return None
     wall_us = total.wall_ns / 1e3
     if records := _calls(snapshot, *GPU_KINDS):
-        # The host's time costs nothing while it is ahead, which it seldom is of a half idle GPU.
+        # The host's time costs nothing while it is ahead of the GPU.
         busy_us = int(total.table["busy_ns"].sum()) / (1e3 * snapshot.processes)
-        cost_us = max(cost_us * min(1, 2 * (1 - busy_us / wall_us)), records * RECORD_NS / 1e3)
+        exposed = min(1, (1 - busy_us / wall_us) / HOST_BOUND_IDLE) ** 2
+        cost_us = max(cost_us * exposed, records * RECORD_NS / 1e3)
     share = min(cost_us / wall_us, 0.5)
     return 100 * share / (1 - share)
