@@ -339,15 +339,19 @@ static void enter_queued(void *ledger, const tp_memory_event *event) {
     }
 }
 
-TP_APART void tp_ledger_post(tp_ledger *ledger, tp_memory_queue **queue,
-                             const tp_memory_event *event) {
+TP_APART static void enter_at_once(tp_ledger *ledger, tp_memory_queue **queue,
+                                   tp_memory_event event) {
+    take(ledger);
+    enter_queued(ledger, &event);
+    *queue = *queue ? *queue : tp_memory_queue_new(&ledger->queues);
+    tp_lock_give(&ledger->lock);
+}
+
+void tp_ledger_post(tp_ledger *ledger, tp_memory_queue **queue, const tp_memory_event *event) {
     enum { EVENTS_BETWEEN_TRIES = 16 };
     size_t waiting = *queue ? tp_memory_queue_push(*queue, event) : 0;
-    if (!waiting) {
-        take(ledger);
-        enter_queued(ledger, event);
-        *queue = *queue ? *queue : tp_memory_queue_new(&ledger->queues);
-        tp_lock_give(&ledger->lock);
+    if (TP_UNLIKELY(!waiting)) {
+        enter_at_once(ledger, queue, *event);
     } else if (waiting > TP_EVENTS_TO_DRAIN && waiting % EVENTS_BETWEEN_TRIES == 0 &&
                !TP_LOAD(&ledger->lock.held) && tp_lock_try(&ledger->lock)) {
         tp_memory_queues_drain(ledger->queues, enter_queued, ledger);
