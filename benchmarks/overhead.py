@@ -38,8 +38,8 @@ __all__ = ["add_tool_argument", "finish", "prepare_to_fork"]
 GROUPS = {"gpu": loads.GPU_LOADS, "cpu": loads.CPU_LOADS}
 DEFAULT_DETAILS = {"gpu": ("cuda", "full"), "cpu": ("full", "stacks")}
 # Each turn is a new recording, and a shorter one would have nothing but its first steps.
-DEFAULT_TURN_S = {"gpu": 0.18, "cpu": 0.07}
-DEFAULT_SECONDS = {"gpu": 4.5, "cpu": 1.8}
+DEFAULT_TURN_S = {"gpu": 0.07, "cpu": 0.07}
+DEFAULT_SECONDS = {"gpu": 2.6, "cpu": 1.8}
 
 
 def prepare_to_fork(cpu_only: bool = False, with_floor: bool = False, models: bool = True) -> bool:
