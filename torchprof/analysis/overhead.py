@@ -10,12 +10,12 @@ from torchprof.data.table import GPU_KINDS, Kind
 
 # Nanoseconds of the host, on a machine whose yardstick takes YARDSTICK_NS.
 YARDSTICK_NS = 65_000
-CALL_NS = 170
-INPUTS_NS = 130
-STACK_NS = 110
+CALL_NS = 130
+INPUTS_NS = 100
+STACK_NS = 70
 LAUNCH_NS = 1700
 # Each costs up to this many times as much where a step's code does not fit in the cache.
-UNCACHED, UNCACHED_NODES, UNCACHED_KERNELS = 2.6, 1000, 16
+UNCACHED, UNCACHED_OPERATORS, UNCACHED_KERNELS = 2.6, 32, 16
 RECORD_NS = 1000  # of the GPU, for writing a record's times
 HOST_BOUND_IDLE = 0.4  # a GPU that idles for this share of the time seldom has work waiting
 
@@ -25,8 +25,10 @@ def _calls(snapshot: Snapshot, *kinds: Kind) -> float:
     return int(table["calls"][np.isin(table["kind"], kinds)].sum()) / snapshot.processes
 
 
-def _crowding(share: float) -> float:
-    return 1 + (UNCACHED - 1) * min(share, 1)
+def _crowding(snapshot: Snapshot, kind: Kind, uncached_names: int) -> float:
+    table = snapshot.total.table
+    names = len(np.unique(table["name"][table["kind"] == kind]))
+    return 1 + (UNCACHED - 1) * min(names / uncached_names, 1)
 
 
 def host_cost_us(snapshot: Snapshot) -> float | None:
@@ -36,15 +38,12 @@ def host_cost_us(snapshot: Snapshot) -> float | None:
         return None
     call_ns = CALL_NS + INPUTS_NS * (detail.shapes or detail.flops or detail.memory)
     call_ns += STACK_NS * detail.stacks
-    table = snapshot.total.table
-    nodes = int(np.count_nonzero(table["cpu_ns"])) / snapshot.processes
     calls = _calls(snapshot, Kind.OP, Kind.MARKER, Kind.MODULE, Kind.REGION)
-    kernels = len(np.unique(table["name"][table["kind"] == Kind.KERNEL]))
     # A replayed graph is one launch of many kernels.
     records = _calls(snapshot, *GPU_KINDS)
     launches = min(records, snapshot.tallies.get("launches", records))
-    cost_ns = calls * call_ns * _crowding(nodes / UNCACHED_NODES)
-    cost_ns += launches * LAUNCH_NS * _crowding(kernels / UNCACHED_KERNELS)
+    cost_ns = calls * call_ns * _crowding(snapshot, Kind.OP, UNCACHED_OPERATORS)
+    cost_ns += launches * LAUNCH_NS * _crowding(snapshot, Kind.KERNEL, UNCACHED_KERNELS)
     # The yardstick is timed once, and a busy machine moves it more than it moves these.
     return cost_ns * math.sqrt(max(run.yardstick_ns, 1) / YARDSTICK_NS) / 1e3
 

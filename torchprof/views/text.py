@@ -20,7 +20,7 @@ def printable(text: str) -> str:
 
 def short_kernel_name(name: str) -> str:
     """Without the return type and the namespaces, which leave no room for the rest."""
-    return re.sub(r"^void |(\w+|\(anonymous namespace\))::", "", name)
+    return re.sub(r"^void |(\b\w+|\(anonymous namespace\))::", "", name)
 
 
 def plural(amount: int, noun: str) -> str:
