@@ -6,6 +6,7 @@
 #include <stdint.h>
 #include <time.h>
 
+// NOLINTBEGIN(misc-use-internal-linkage): Python finds these by name
 enum { MAX_THREADS = 16, MAX_SAMPLES = 1 << 16 };
 
 uintptr_t addresses[MAX_SAMPLES];
@@ -47,3 +48,4 @@ size_t end(void) {
     }
     return count < MAX_SAMPLES ? count : MAX_SAMPLES;
 }
+// NOLINTEND(misc-use-internal-linkage)

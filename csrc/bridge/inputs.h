@@ -5,9 +5,9 @@
 #include "core/events.h"
 
 #include <ATen/record_function.h>
+#include <c10/util/bit_cast.h>
 
 #include <array>
-#include <bit>
 
 namespace inputs {
 
@@ -38,7 +38,7 @@ inline uint64_t nested_key() {
     }
     c10::IntArrayRef sizes = tensor->sizes_default();
     uint64_t keys = tensor->key_set().raw_repr() & (opaque_keys() | nested_key());
-    uint64_t type = std::bit_cast<uint16_t>(tensor->dtype());
+    uint64_t type = c10::bit_cast<uint16_t>(tensor->dtype());
     hash = tp_hash_word(hash, keys + ((type + 1) << 8) + sizes.size());
     for (int64_t size : sizes) {
         hash = tp_hash_word(hash, static_cast<uint64_t>(size));
