@@ -91,12 +91,15 @@ static PyObject *name_module(PyObject *Py_UNUSED(self), PyObject *args) {
     if (made.reference && engine && path != Py_None) {
         made.name = tp_intern_object(engine, path);
     }
-    known_module *known = made.reference && engine && !PyErr_Occurred()
-                              ? aligned_alloc(_Alignof(known_module), sizeof *known)
-                              : NULL;
-    if (!known) {
+    if (!engine || PyErr_Occurred()) {
         Py_XDECREF(made.reference);
         return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
+    }
+    known_module *known = aligned_alloc(_Alignof(known_module), sizeof *known);
+    if (!known) {
+        tp_tally_add(&engine->tallies, TP_TALLY_FAILED_ALLOCATIONS, 1);
+        Py_DECREF(made.reference);
+        Py_RETURN_NONE;
     }
     *known = made;
     if (hook.known.count >= hook.next_sweep) {
