@@ -136,8 +136,7 @@ def launch(case, way, folder, limit_s=900, **environment):
 
 def own_errors(errors):
     """Without the report, and without the times and process ids of logs."""
-    errors = re.sub(r"(?s)\ntorchprof  .*?\n(?=torchprof: saved)", "", errors)
-    errors = re.sub(r"torchprof: saved.*\n", "", errors)
+    errors = re.sub(r"(?s)\ntorchprof  .*?\ntorchprof: (saved|that was rank 0)[^\n]*\n", "", errors)
     errors = re.sub(r".*torchprof: max_overhead_pct cannot be met.*\n(  .*\n)?", "", errors)
     return re.sub(r" *\d+", "0", errors)
 
