@@ -140,7 +140,7 @@ def test_a_step_that_may_start_a_rare_window_may_start_any_other():
 def test_the_list_of_steps_is_bounded_and_keeps_the_slowest_old_ones():
     with Profiler(max_overhead_pct=1e-3) as profiler:
         simulate(profiler, 40_000, lambda index: 500 if index == 1234 else 0.01, lambda: None)
-        with pytest.warns(RuntimeWarning, match="timing each step"):
+        with pytest.warns(RuntimeWarning, match="what each step costs"):
             profiler.stop()
     steps = profiler.profile.steps
     assert profiler.profile.summary.steps == 40_000

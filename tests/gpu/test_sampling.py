@@ -70,6 +70,16 @@ def test_windows_have_the_kernels_and_the_memory_of_a_full_recording():
     assert_rows_add_up(ours)
 
 
+def test_a_host_bound_loop_of_allocations_gets_no_tracker():
+    values = torch.zeros(32, device="cuda")
+    with Profiler(max_overhead_pct=1) as profiler:
+        run_until(profiler, lambda: [values + 1 for _ in range(200)], 3)
+    profile = profiler.profile
+    assert profile.summary.kernels == 200 * profile.summary.recorded_steps > 0
+    assert profile.summary.peak_bytes is None
+    assert "200 GPU allocations a step" in " ".join(profile.quality.notes)
+
+
 def test_windows_over_a_graph_that_the_host_runs_ahead_of():
     graph, values = graph_of(200)
     with Profiler(max_overhead_pct=1) as profiler:

@@ -48,6 +48,14 @@ def host_cost_us(snapshot: Snapshot) -> float | None:
     return cost_ns * math.sqrt(max(run.yardstick_ns, 1) / YARDSTICK_NS) / 1e3
 
 
+def exposed_share(snapshot: Snapshot) -> float:
+    """Of any time added on the host, which costs nothing while that is ahead of the GPU."""
+    total = snapshot.total
+    gpus = max(len(np.unique(total.table["tag"][total.table["busy_ns"] > 0])), snapshot.processes)
+    idle = 1 - int(total.table["busy_ns"].sum()) / max(total.wall_ns * gpus, 1)
+    return min(max(idle, 0) / HOST_BOUND_IDLE, 1) ** 2
+
+
 def overhead_pct(snapshot: Snapshot) -> float | None:
     """How much longer the recorded time was than it would have been. A sampled run measures it."""
     if snapshot.sampling:
@@ -55,11 +63,6 @@ def overhead_pct(snapshot: Snapshot) -> float | None:
     cost_us, total = host_cost_us(snapshot), snapshot.total
     if cost_us is None or not total.wall_ns:
         return None
-    wall_us = total.wall_ns / 1e3
-    if records := _calls(snapshot, *GPU_KINDS):
-        # The host's time costs nothing while it is ahead of the GPU.
-        busy_us = int(total.table["busy_ns"].sum()) / (1e3 * snapshot.processes)
-        exposed = min(1, (1 - busy_us / wall_us) / HOST_BOUND_IDLE) ** 2
-        cost_us = max(cost_us * exposed, records * RECORD_NS / 1e3)
-    share = min(cost_us / wall_us, 0.5)
+    records_us = _calls(snapshot, *GPU_KINDS) * RECORD_NS / 1e3
+    share = min(1e3 * max(cost_us * exposed_share(snapshot), records_us) / total.wall_ns, 0.5)
     return 100 * share / (1 - share)

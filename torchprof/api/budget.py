@@ -5,7 +5,10 @@ import statistics
 from collections import Counter, deque
 from collections.abc import Sequence
 
-CAUSES = ("starting", "slower steps", "stopping", "adding up", "timing steps", "saving")
+CAUSES = (
+    *("starting", "slower steps", "stopping", "adding up"),
+    *("timing steps", "allocator", "saving"),
+)
 HEADROOM = 0.85  # of the limit: the next window may cost more than the last
 FEWEST_STEPS, MOST_STEPS, WINDOW_NS = 3, 32, 30_000_000
 SPIKE = 3  # times the usual step; recording does not slow one that much

@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
+import msgspec
 from torch.profiler import ProfilerAction
 
 from torchprof.api import outputs
@@ -126,6 +127,7 @@ class Profiler:
             Budget(limit_pct), self._cycles, self.config.name, self._new_hold, self._steps
         )
         self._sampler.budget.limit_pct = limit_pct
+        self._sampler.wants_memory = bool(self.config.profile_memory)
         self._sampler.start()
 
     def _charge(self, saving_ns: int) -> None:
@@ -184,9 +186,10 @@ class Profiler:
             )
         return action
 
-    def _new_hold(self) -> Hold:
+    def _new_hold(self, may_have_memory: bool = True) -> Hold:
+        detail = wanted_detail(self.config)
         hold = Hold(
-            wanted_detail(self.config),
+            msgspec.structs.replace(detail, memory=detail.memory and may_have_memory),
             self.config.detach,
             on_shortage=self._on_shortage,
             on_exit=self.stop,

@@ -13,6 +13,7 @@ from torchprof.analysis.overhead import host_cost_us
 from torchprof.api import budget as budgets
 from torchprof.api.budget import Budget
 from torchprof.api.cycles import Cycles
+from torchprof.api.tracker_cost import TrackerCost
 from torchprof.data.sampling import STEP_TIME, Sampling
 from torchprof.data.slow_steps import SLOW_STEP
 from torchprof.data.snapshot import Snapshot
@@ -41,6 +42,7 @@ class _Window:
     usual_ns: float
     attached: bool
     costs_ns: dict[str, int]
+    refused_memory: bool
     walls: list[int] = field(default_factory=list)
     ran_short: bool = False  # of memory
 
@@ -49,7 +51,12 @@ class Sampler:
     """All but `step` is called in the engine's turn."""
 
     def __init__(
-        self, budget: Budget, cycles: Cycles, name: str, hold: Callable[[], Hold], first_step: int
+        self,
+        budget: Budget,
+        cycles: Cycles,
+        name: str,
+        hold: Callable[[bool], Hold],
+        first_step: int,
     ) -> None:
         self.budget, self._cycles, self._name, self._new_hold = budget, cycles, name, hold
         self.log = _core.StepLog()
@@ -64,6 +71,8 @@ class Sampler:
         self._notes: dict[str, None] = {}
         self._obstacle: str | None = None
         self._ending = self._failed = False
+        self.wants_memory = True
+        self._tracker, self._refused_memory = TrackerCost(first_step), False
         self._begin_anew()
 
     def _begin_anew(self) -> None:
@@ -85,6 +94,7 @@ class Sampler:
             undo.callback(delattr, self.log, "wake")
             self._undo = undo.pop_all()
         self._process, self._ending = os.getpid(), False
+        self._tracker.count_from(self.log.count)
         self._started = self.log.step_start = self._now()
 
     def stop(self) -> None:
@@ -174,9 +184,13 @@ class Sampler:
 
     def _charge_steps(self) -> None:
         count, calls, self._boundaries.calls_seen = self.log.count, self._boundaries.calls_seen, 0
-        cost_ns = NS_PER_STEP * (count - self._charged_until) + NS_PER_CALL_SEEN * calls
-        self.budget.costs_ns["timing steps"] += cost_ns
-        self._allowances_ns += cost_ns
+        steps = count - self._charged_until
+        costs_ns = {
+            "timing steps": NS_PER_STEP * steps + NS_PER_CALL_SEEN * calls,
+            "allocator": self._tracker.ns_a_step() * steps,
+        }
+        self.budget.costs_ns.update(costs_ns)
+        self._allowances_ns += sum(costs_ns.values())
         self._charged_until = count
 
     def _wait_for_gpu(self) -> int:
@@ -196,7 +210,9 @@ class Sampler:
         behind_ns = self._wait_for_gpu() / self._unrecorded()
         began = self._now()
         usual = budgets.usual_ns(walls) + behind_ns
-        hold, first = self._new_hold(), self.log.count + 1
+        self._charge_steps()  # at the tracker's price so far
+        affordable = self._tracker.affordable(self.log.count, usual, self.budget.limit_pct)
+        hold, first = self._new_hold(affordable), self.log.count + 1
         try:
             recording = Recording(
                 hold, self._name, first_step=first, warmed_up=True, in_one_part=True
@@ -206,7 +222,8 @@ class Sampler:
             raise
         self.log.step_start, self.log.wake_at = self._now(), 0
         costs = {"starting": self.log.step_start - began}
-        self._window = _Window(recording, usual, ENGINE.collector.attached, costs)
+        refused = self.wants_memory and not affordable
+        self._window = _Window(recording, usual, ENGINE.collector.attached, costs, refused)
 
     def _continue(self, window: _Window, wall_ns: int) -> None:
         if window.walls:
@@ -261,6 +278,10 @@ class Sampler:
             early = not self._windows_kept or self.log.count <= EARLY_STEPS
             self._early_ns = min(typical_ns, self._early_ns or typical_ns) if early else None
             self._saw_warmup = not self._windows_kept and bool(snapshot.steps["compile_ns"].any())
+        self._tracker.learn(snapshot)
+        if self._refused_memory and snapshot.run.detail.memory:
+            self._forget()  # or their sum would have no memory
+        self._refused_memory = window.refused_memory
         self._cycles.add(snapshot)
         self._windows_kept += 1
         self._on_credit = False
@@ -286,6 +307,7 @@ class Sampler:
         self._charge_steps()
         self._forget()
         self._begin_anew()
+        self._tracker.count_from(self._first_step + 1)  # the first step is about to end
         self.log.step_start = self._started
 
     def on_shortage(self) -> None:
@@ -320,7 +342,7 @@ class Sampler:
         elif costs.total() > allowed:
             always = self._allowances_ns + costs["saving"]
             yield f"{UNMET}: " + (
-                "timing each step and saving take more than that"
+                "what each step costs, with saving, is more than that"
                 if always > allowed
                 else "the run is too short to pay for its windows"
             )
@@ -329,6 +351,8 @@ class Sampler:
         """Adds the account and the steps between the windows."""
         notes = [*snapshot.notes, *self._notes, *self._problems()]
         budget, elapsed = self.budget, self._elapsed_ns()
+        if self._refused_memory or (self._window and self._window.refused_memory):
+            notes.append(self._tracker.refusal())
         if self._saw_warmup:
             notes.append("the recorded steps fell in the warm-up, and later ones are faster")
         if self._process and not snapshot.total.steps and elapsed > PATIENCE_NS:

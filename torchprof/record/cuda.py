@@ -43,6 +43,17 @@ def is_capturing() -> bool:
     )
 
 
+def blocks_allocated() -> int:
+    """So far, on all GPUs. Asking makes no context."""
+    if not torch.cuda.is_initialized():
+        return 0
+    try:
+        stats = [torch.cuda.memory_stats_as_nested_dict(gpu) for gpu in range(gpu_count())]
+    except RuntimeError:  # a pluggable allocator keeps no statistics, and takes no tracker
+        return 0
+    return sum(int(of_gpu["allocation"]["all"]["allocated"]) for of_gpu in stats)
+
+
 def _has_driver() -> bool:
     try:
         _core.load_driver(DRIVER)

@@ -78,6 +78,7 @@ class Engine:
         self._lent_to_torch_profiler = False
         self._forked_from_cuda = False
         self.cuda_ready = False
+        self.has_gpu_tracker = False  # torch's allocator keeps it for good
         self.ended = False  # the interpreter is exiting, and nothing would close a recording
         self.modules = Modules()
         self._name_keepers = 0
@@ -252,6 +253,7 @@ class Engine:
             if not _core.listen_to_gpu_memory(cuda.gpu_count() if wanted else 0) and not problem:
                 problem = "only torch's native caching allocator reports its blocks"
             self._gpu_memory_problem = problem
+            self.has_gpu_tracker |= wanted and not problem
         if wanted and self._gpu_memory_problem:
             self._lack(f"memory is not recorded: {self._gpu_memory_problem}", "memory")
 

@@ -1,0 +1,74 @@
+"""Sampling follows the GPU's memory only if the limit has room for what stays in the allocator."""
+
+import time
+import warnings
+
+import pytest
+
+from tests.api.sampled import run_until
+from tests.cuda.standin import StandIn
+from tests.support import isolated
+from torchprof import Profiler
+from torchprof.record import cuda
+from torchprof.record.engine import ENGINE
+
+STEP_S = 0.01
+
+
+def sampled(library, blocks_a_step, gpu_bound=False, windows=3, **options):
+    gpu, allocated = StandIn(library), [0]
+    cuda.blocks_allocated = lambda: allocated[0]
+
+    def follow(wanted):
+        ENGINE.has_gpu_tracker |= wanted
+
+    def step():
+        allocated[0] += blocks_a_step
+        correlation, start = gpu.call(), gpu.now()
+        time.sleep(STEP_S)
+        if gpu.state.kinds_enabled:
+            gpu.record(correlation, start, gpu.now() if gpu_bound else start + 1000)
+
+    ENGINE._follow_gpu_memory = follow
+    warnings.simplefilter("ignore")
+    with Profiler(max_overhead_pct=1, **options) as profiler:
+        run_until(profiler, step, windows)
+    profile = profiler.profile
+    refusals = [note for note in profile.quality.notes if "memory is not recorded" in note]
+    return profile, profile._snapshot.sampling.costs_ns["allocator"], refusals
+
+
+@isolated
+def test_few_allocations_are_followed_and_charged_from_the_first_window_on(library):
+    profile, charged_ns, refusals = sampled(library, blocks_a_step=100)  # 0.3% of a step
+    first_window = int(profile._snapshot.steps["index"][0]) - 1
+    assert profile.summary.peak_bytes is not None
+    assert charged_ns == 300 * 100 * (profile.summary.steps - first_window)
+    assert not refusals
+
+
+@isolated
+def test_many_allocations_leave_the_allocator_alone(library):
+    profile, charged_ns, (refusal,) = sampled(library, blocks_a_step=10_000)  # 30%
+    assert profile.summary.peak_bytes is None
+    assert profile.summary.kernels == profile.summary.recorded_steps > 0
+    assert not ENGINE.has_gpu_tracker
+    assert charged_ns == 0
+    assert "10,000 GPU allocations a step" in refusal
+
+
+@isolated
+def test_a_busy_gpu_hides_their_cost_once_a_window_has_shown_that(library):
+    profile, _, refusals = sampled(library, blocks_a_step=1000, gpu_bound=True, windows=5)
+    assert profile.summary.peak_bytes is not None
+    assert profile.summary.kernels == profile.summary.recorded_steps > 0
+    assert not refusals
+
+
+@pytest.mark.parametrize("profile_memory", [True, False])
+@isolated
+def test_a_tracker_that_is_there_already_or_not_wanted_is_no_choice(library, profile_memory):
+    ENGINE.has_gpu_tracker = profile_memory
+    profile, charged_ns, refusals = sampled(library, 10_000, profile_memory=profile_memory)
+    assert (profile.summary.peak_bytes is not None) == profile_memory
+    assert (charged_ns, refusals) == (0, [])
