@@ -2,8 +2,8 @@
 
 A sampled process and two controls take short turns of the same number of steps, in changing order.
 The ratios are of total time, since a median would hide the windows. Each is divided by the ratio
-of medians from turns with the profiler off, before and after, which takes out what differs between
-processes. The sampled process's clock stands still between its turns. Last, it records in full.
+from turns before the profiler first starts, which takes out what differs between processes. The
+sampled process's clock stands still between its turns. Last, it records in full.
 
     python -m benchmarks.sampling [--cpu] [--load NAME] [--seconds 61] [--json FILE]
 """
@@ -11,6 +11,7 @@ processes. The sampled process's clock stands still between its turns. Last, it 
 import argparse
 import itertools
 import json
+import math
 import multiprocessing
 import os
 import statistics
@@ -25,7 +26,7 @@ import torch
 
 from benchmarks import loads
 from benchmarks.overhead import prepare_to_fork
-from benchmarks.turns import finish
+from benchmarks.turns import finish, median_and_error
 from torchprof import Profile, Profiler, _core
 from torchprof.analysis.summary import sampling_overhead_pct
 from torchprof.api import autosave
@@ -120,17 +121,18 @@ def side_by_side(turns: list[dict[str, float]], idle: list[dict[str, float]]) ->
     figures: dict[str, Any] = {}
     for name in NAMES[1:]:
         total = sum(turn[name] for turn in turns) / sum(turn[NAMES[0]] for turn in turns)
-        median, unprofiled = (
-            statistics.median(turn[name] / turn[NAMES[0]] for turn in some)
+        (median, _), (unprofiled, baseline_error) = (
+            median_and_error([turn[name] / turn[NAMES[0]] for turn in some])
             for some in (turns, idle)
         )
         differences = [turn[name] - turn[NAMES[0]] for turn in turns]
         mean_s = statistics.fmean(turn[NAMES[0]] for turn in turns)
+        error = statistics.stdev(differences) / len(turns) ** 0.5 / mean_s
         figures[name] = {
             "added_pct": 100 * (total / unprofiled - 1),
             "uncorrected_pct": 100 * (total - 1),
             "own_baseline_pct": 100 * (total / median - 1),
-            "standard_error_pct": 100 * statistics.stdev(differences) / len(turns) ** 0.5 / mean_s,
+            "standard_error_pct": 100 * math.hypot(error, baseline_error),
         }
     return figures
 
@@ -170,12 +172,11 @@ def measure(
             seconds -= turn["sampled"] * members.count("sampled")
         return turns
 
-    idle = take_turns(options.seconds / 40)
+    idle = take_turns(options.seconds / 5)
     ask("sampled", "start", options.limit, options.save, members.count("sampled") / len(members))
     turns = take_turns(options.seconds)
     result = ask("sampled", "stop")
     sampled = result.pop("per_step_us")
-    idle += take_turns(options.seconds / 40)
     tell(**result, step_ms=1e3 * step_s, turns=len(turns), **side_by_side(turns, idle))
     full = ask("sampled", "record_fully", max(20, round(min(1.5, options.seconds) / step_s)))
     costliest = sorted(full, key=full.__getitem__, reverse=True)[:COSTLIEST]

@@ -165,7 +165,7 @@ class _Worker:
         self.log.close()
 
 
-def _median_and_error(values: list[float]) -> tuple[float, float]:
+def median_and_error(values: list[float]) -> tuple[float, float]:
     """The median, and its relative standard error from the median deviation."""
     middle = statistics.median(values)
     deviation = statistics.median(abs(value - middle) for value in values)
@@ -191,7 +191,7 @@ class Measured:
         ]
         if min(map(len, series)) < FEWEST_ROUNDS:
             return None
-        (before, error_before), (now, error_now) = map(_median_and_error, series)
+        (before, error_before), (now, error_now) = map(median_and_error, series)
         return now / before, 2 * now / before * math.hypot(error_before, error_now)
 
 
