@@ -4,7 +4,6 @@
 
 #include <pthread.h>
 #include <stdlib.h>
-#include <time.h>
 
 enum { MAX_SPARE_BUFFERS = 4 };
 
@@ -116,16 +115,10 @@ void tp_buffers_close(void) {
     pthread_mutex_unlock(&pool.lock);
 }
 
-void tp_buffers_wait(int milliseconds, const _Atomic bool *cancelled) {
-    struct timespec deadline;
-    clock_gettime(CLOCK_REALTIME, &deadline);
-    int64_t nanoseconds = deadline.tv_nsec + ((int64_t)milliseconds * 1000000);
-    deadline.tv_sec += nanoseconds / 1000000000;
-    deadline.tv_nsec = nanoseconds % 1000000000;
+void tp_buffers_wait(const _Atomic bool *cancelled) {
     pthread_mutex_lock(&pool.lock);
-    int timed_out = 0;
-    while (!timed_out && !pool.queue && !*cancelled) {
-        timed_out = pthread_cond_timedwait(&pool.changed, &pool.lock, &deadline);
+    while (!pool.queue && !*cancelled) {
+        pthread_cond_wait(&pool.changed, &pool.lock);
     }
     pthread_mutex_unlock(&pool.lock);
 }

@@ -24,8 +24,8 @@ CUptiResult tp_buffers_register(void);
 /* Drops what is queued, and frees all that CUPTI does not hold. Later buffers are dropped too. */
 void tp_buffers_close(void);
 
-/* Waits until a buffer is queued, the time has passed, or `*cancelled` is set and announced. */
-void tp_buffers_wait(int milliseconds, const _Atomic bool *cancelled);
+/* Waits until a buffer is queued, or `*cancelled` is set and announced. */
+void tp_buffers_wait(const _Atomic bool *cancelled);
 void tp_buffers_announce(void);
 
 /* The oldest full buffer, or null. */

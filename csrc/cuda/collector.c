@@ -6,10 +6,11 @@
 #include "cuda/records.h"
 
 #include <cupti_driver_cbid.h>
+#include <semaphore.h>
 #include <stdlib.h>
 
 /* Short enough that launches are matched before their table wraps. */
-enum { FLUSH_PERIOD_MS = 100 };
+enum { FLUSH_PERIOD_NS = 100000000 };
 
 static const CUpti_ActivityKind GPU_KINDS[] = {
     CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL, CUPTI_ACTIVITY_KIND_MEMCPY, CUPTI_ACTIVITY_KIND_MEMCPY2,
@@ -21,8 +22,9 @@ static const CUpti_ActivityKind POSITION_KINDS[] = {CUPTI_ACTIVITY_KIND_EXTERNAL
 static struct {
     const tp_collector_host *host;
     tp_matching matching;
-    pthread_t flusher;
-    _Atomic bool stopping;
+    pthread_t flusher, reading_thread; /* apart, since buffers keep coming during a long flush */
+    sem_t flushing_ends;
+    _Atomic bool reading_ends;
 
     pthread_mutex_t reader_lock; /* no callback takes it */
     tp_reader *reader;
@@ -270,25 +272,50 @@ static void flush(uint32_t flags, bool settle) {
         tp_tally_add(&collector.reader->engine->tallies, TP_TALLY_DROPPED_RECORDS,
                      (int64_t)dropped);
     }
-    drain(settle);
+    if (settle) {
+        drain(true);
+    }
 }
 
 static void *keep_flushing(void *unused) {
-    (void)unused;
-    int64_t flushed = collector.host->now();
     for (;;) {
-        tp_buffers_wait(FLUSH_PERIOD_MS, &collector.stopping);
-        if (collector.stopping) {
-            return NULL;
+        struct timespec next;
+        clock_gettime(CLOCK_REALTIME, &next);
+        next.tv_sec += (next.tv_nsec + FLUSH_PERIOD_NS) / 1000000000;
+        next.tv_nsec = (next.tv_nsec + FLUSH_PERIOD_NS) % 1000000000;
+        if (sem_timedwait(&collector.flushing_ends, &next) == 0) {
+            return unused;
         }
-        int64_t now = collector.host->now();
-        if (now - flushed >= (int64_t)FLUSH_PERIOD_MS * 1000000 && !collector.captures) {
-            flushed = now;
+        if (!collector.captures) {
             flush(0, false);
-        } else {
-            drain(false);
         }
     }
+}
+
+static void *keep_reading(void *unused) {
+    while (!collector.reading_ends) {
+        tp_buffers_wait(&collector.reading_ends);
+        drain(false);
+    }
+    return unused;
+}
+
+static void stop_reading(void) {
+    collector.reading_ends = true;
+    tp_buffers_announce();
+    pthread_join(collector.reading_thread, NULL);
+}
+
+static bool start_threads(tp_problem *problem) {
+    collector.reading_ends = false;
+    sem_init(&collector.flushing_ends, 0, 0);
+    if (tp_start_thread(&collector.reading_thread, keep_reading, NULL)) {
+        if (tp_start_thread(&collector.flusher, keep_flushing, NULL)) {
+            return true;
+        }
+        stop_reading();
+    }
+    return tp_set_problem(problem, "the collector's threads could not start");
 }
 
 static bool part(bool finalize, bool synchronized) {
@@ -309,7 +336,7 @@ static bool part(bool finalize, bool synchronized) {
     return ok;
 }
 
-/* A child has no flushing thread, and a call of CUPTI could hang it. */
+/* A child has none of our threads, and a call of CUPTI could hang it. */
 static void on_fork_in_child(void) {
     collector.matching = TP_DETACHED;
     collector.subscriber = NULL;
@@ -330,14 +357,11 @@ tp_matching tp_collector_attach(tp_engine *engine, const tp_collector_host *host
     if (collector.host != host) {
         collector.host = host; /* a callback that waits to finalize may be reading it */
     }
-    collector.stopping = false;
     collector.gave_up = false;
     tp_cupti_forget_failure();
     if (start_matching(problem) && names_launches(problem) &&
         tp_cupti_clock_start(&collector.reader->clock, host->now, problem)) {
-        if (start_records(problem) &&
-            (tp_start_thread(&collector.flusher, keep_flushing, NULL) ||
-             tp_set_problem(problem, "the collector's thread could not start"))) {
+        if (start_records(problem) && start_threads(problem)) {
             return collector.matching;
         }
         stop_records();
@@ -369,12 +393,12 @@ const char *tp_collector_detach(bool finalize, bool synchronized) {
         pthread_mutex_unlock(&collector.slot_lock);
         return NULL;
     }
-    collector.stopping = true;
-    tp_buffers_announce();
+    sem_post(&collector.flushing_ends);
     pthread_join(collector.flusher, NULL);
     if (!collector.gave_up) {
         stop_records();
     }
     flush(synchronized ? CUPTI_ACTIVITY_FLAG_FLUSH_FORCED : 0, true);
+    stop_reading();
     return part(finalize, synchronized) ? NULL : "cuptiFinalize failed";
 }

@@ -91,7 +91,7 @@ static PyObject *name_module(PyObject *Py_UNUSED(self), PyObject *args) {
     if (made.reference && engine && path != Py_None) {
         made.name = tp_intern_object(engine, path);
     }
-    if (!engine || PyErr_Occurred()) {
+    if (!made.reference || !engine || PyErr_Occurred()) {
         Py_XDECREF(made.reference);
         return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
     }

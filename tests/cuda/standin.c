@@ -34,7 +34,7 @@ enum { CALL_COUNT = sizeof CALLS / sizeof *CALLS };
 struct {
     int64_t version, slot_taken, ticks_per_ns, dropped, next_correlation, withhold;
     int64_t subscribed, kinds_enabled, finalized, synchronized, pushed;
-    int64_t calls, launch_result, readable_records, clock_hangs;
+    int64_t calls, launch_result, readable_records, clock_hangs, flush_hangs, flushing;
     int64_t turn, first_failure, first_recovery; /* count the calls of the failing function */
 } standin = {.version = CUPTI_API_VERSION, .ticks_per_ns = 1, .next_correlation = 1};
 char standin_failing[64];
@@ -233,6 +233,10 @@ CUptiResult cuptiActivityEnableRuntimeApi(CUpti_CallbackId id, uint8_t enable) {
 
 CUptiResult cuptiActivityFlushAll(uint32_t flags) {
     MAY_FAIL(CUPTI_ERROR_UNKNOWN);
+    while (__atomic_load_n(&standin.flush_hangs, __ATOMIC_RELAXED)) {
+        __atomic_store_n(&standin.flushing, 1, __ATOMIC_RELAXED);
+        nanosleep(&(struct timespec){.tv_nsec = 100000}, NULL);
+    }
     if (!standin.withhold || (flags & CUPTI_ACTIVITY_FLAG_FLUSH_FORCED)) {
         standin_end_buffer();
     }

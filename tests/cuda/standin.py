@@ -23,7 +23,7 @@ CALLS = {
 }
 _STATE = "version slot_taken ticks_per_ns dropped next_correlation withhold subscribed "
 _STATE += "kinds_enabled finalized synchronized pushed calls launch_result readable_records "
-_STATE += "clock_hangs turn first_failure first_recovery"
+_STATE += "clock_hangs flush_hangs flushing turn first_failure first_recovery"
 
 
 class _State(ctypes.Structure):

@@ -256,3 +256,18 @@ def test_buffers_past_the_cap_are_counted_while_the_collector_is_held_up(library
     profile = profiler.profile
     assert profile.summary.kernels in (256, 257)  # it may have taken one before it hung
     assert f"{300 - profile.summary.kernels} GPU records were dropped" in profile.quality.notes[0]
+
+
+@isolated
+def test_buffers_are_read_while_a_flush_takes_long(library):
+    gpu = StandIn(library)
+    with Profiler() as profiler:
+        gpu.state.flush_hangs = True
+        while not gpu.state.flushing:
+            time.sleep(0.01)
+        for _ in range(600):
+            gpu.launch()
+            gpu.end_buffer()
+            time.sleep(0.001)
+        gpu.state.flush_hangs = False
+    assert (profiler.profile.summary.kernels, profiler.profile.quality.lost_records) == (600, 0)
