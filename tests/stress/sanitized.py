@@ -55,9 +55,9 @@ def run_module(sanitizers, module, *arguments):
         # Older sanitizers cannot map their shadow under new kernels' address randomisation.
         command = ["setarch", platform.machine(), "-R", "env", f"LD_PRELOAD={preloaded}", *command]
         environment = OPTIONS
-    result = subprocess.run(
-        command, cwd=folder, env=os.environ | environment, capture_output=True, text=True
-    )
+    # LLVM's OpenMP keeps the workers of a thread that has ended, which would pass for a leak.
+    environment = os.environ | environment | {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
+    result = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr[-20_000:]
     assert "Sanitizer:" not in result.stderr, result.stderr[-20_000:]
     return result
