@@ -72,7 +72,7 @@ class Sampler:
         self._obstacle: str | None = None
         self._ending = self._failed = False
         self.wants_memory = True
-        self._tracker, self._refused_memory = TrackerCost(first_step), False
+        self._tracker, self._refused_memory = TrackerCost(), False
         self._begin_anew()
 
     def _begin_anew(self) -> None:

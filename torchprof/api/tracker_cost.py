@@ -11,11 +11,11 @@ SHARE_OF_LIMIT = 0.5  # windows need the rest
 
 
 class TrackerCost:
-    def __init__(self, step: int) -> None:
+    def __init__(self) -> None:
         self._was_there = ENGINE.has_gpu_tracker  # then there is nothing to choose
         self._blocks_a_step = self._pct = 0.0
         self._exposed = 1.0  # until a window shows that the host is ahead of the GPU
-        self.count_from(step)
+        self._step = self._blocks = 0
 
     def count_from(self, step: int) -> None:
         self._step, self._blocks = step, cuda.blocks_allocated()
