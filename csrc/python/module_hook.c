@@ -11,6 +11,7 @@ typedef struct {
     const tp_name *name; /* null for a module that is not shown */
     bool wraps;
     bool ends_steps;
+    bool borrows_path; /* it is in no tree, and `name` is only its class */
     /* What the next module's call read last time, which the cache has mostly lost since. These
      * may have been freed, and are only for prefetching. */
     struct {
@@ -82,11 +83,14 @@ static PyObject *name_module(PyObject *Py_UNUSED(self), PyObject *args) {
     PyObject *path = NULL;
     int wraps = 0;
     int ends_steps = 0;
-    if (!PyArg_ParseTuple(args, "OOpp", &module, &path, &wraps, &ends_steps)) {
+    int borrows_path = 0;
+    if (!PyArg_ParseTuple(args, "OOppp", &module, &path, &wraps, &ends_steps, &borrows_path)) {
         return NULL;
     }
-    known_module made = {
-        .reference = PyWeakref_NewRef(module, NULL), .wraps = wraps, .ends_steps = ends_steps};
+    known_module made = {.reference = PyWeakref_NewRef(module, NULL),
+                         .wraps = wraps,
+                         .ends_steps = ends_steps,
+                         .borrows_path = borrows_path};
     tp_engine *engine = tp_live_engine(); /* another thread may have stopped it */
     if (made.reference && engine && path != Py_None) {
         made.name = tp_intern_object(engine, path);
@@ -120,23 +124,34 @@ static PyObject *module_name(PyObject *Py_UNUSED(self), PyObject *module) {
     return tp_decode_name(known->name);
 }
 
-static bool compiling(void) {
-    const tp_thread *thread = tp_live_thread();
-    bool muted = !thread || (thread->top->context.moods & TP_MOOD_MUTED);
-    tp_live_done();
-    return muted;
-}
-
 /* False with an exception, which can only be an interrupt: the namer catches the rest. */
 static bool introduce(PyObject *module) {
-    if (!hook.namer || compiling()) {
+    const tp_thread *thread = tp_live_thread();
+    bool muted = !thread || (thread->top->context.moods & TP_MOOD_MUTED);
+    PyObject *inside_another = thread && thread->top->node->module ? Py_True : Py_False;
+    tp_live_done();
+    if (!hook.namer || muted) {
         return true;
     }
     PyObject *namer = Py_NewRef(hook.namer);
-    PyObject *result = PyObject_CallOneArg(namer, module);
+    PyObject *result = PyObject_CallFunctionObjArgs(namer, module, inside_another, NULL);
     Py_DECREF(namer);
     Py_XDECREF(result);
     return result != NULL;
+}
+
+/* Anew at each call, since one such module may serve every layer. */
+TP_APART static const tp_name *under_caller(const tp_name *of_class) {
+    tp_thread *thread = tp_live_thread();
+    const tp_node *caller = thread ? thread->top->node->module : NULL;
+    const tp_name *name = of_class;
+    if (caller) {
+        char path[TP_MAX_NAME_BYTES + 1];
+        int length = snprintf(path, sizeof path, "%s.<%s>", caller->label.name->text, name->text);
+        name = tp_intern_text(&thread->engine->names, path, (size_t)length, TP_NAME_WANTED);
+    }
+    tp_live_done();
+    return name;
 }
 
 static PyObject *call_recorded(PyObject *function, PyObject *const *args, size_t flagged_count,
@@ -159,7 +174,8 @@ static PyObject *call_recorded(PyObject *function, PyObject *const *args, size_t
     uint64_t step_maker = known->ends_steps ? known->name->hash | 1 : 0;
     tp_entry entry = {.scope = known->wraps ? TP_SCOPE_WRAPPER : TP_SCOPE_MODULE, .sequence = -1};
     entry.token = (uintptr_t)&entry;
-    bool entered = tp_live_enter(known->name, &entry);
+    bool entered =
+        tp_live_enter(known->borrows_path ? under_caller(known->name) : known->name, &entry);
     PyObject *result = hook.original(function, args, flagged_count, keyword_names);
     if (entered && tp_live_leave(entry.token, !result) && result && step_maker) {
         tp_engine_infer_step(tp_live_engine(), tp_now(), TP_STEP_MODULE, step_maker);

@@ -133,6 +133,66 @@ def test_paths_start_at_the_outermost_owner_even_if_it_is_never_called():
     }
 
 
+class Square(nn.Module):
+    def forward(self, batch):
+        return batch @ batch.T @ batch
+
+
+class Borrower(nn.Module):
+    def __init__(self, *unregistered):
+        super().__init__()
+        self.unregistered = unregistered
+
+    def forward(self, batch):
+        for module in self.unregistered:
+            batch = module(batch)
+        return nn.Tanh()(batch)
+
+
+def test_an_unregistered_function_of_a_module_counts_under_each_caller():
+    shared, batch = Square(), BATCH.clone().requires_grad_()
+    model = nn.Sequential(Borrower(shared), Borrower(shared, shared))
+
+    def run():
+        model(batch).sum().backward()
+        shared(batch)
+
+    profile = recorded(run)
+    assert module_calls(profile) == {
+        "Sequential": 1,
+        "Sequential.0": 1,
+        "Sequential.0.<Square>": 1,
+        "Sequential.0.<Tanh>": 1,
+        "Sequential.1": 1,
+        "Sequential.1.<Square>": 2,
+        "Sequential.1.<Tanh>": 1,
+        "Square": 1,
+    }
+    a_call = 2 * (2 * 8 * 32 * 8)
+    assert flops(profile) == {
+        ("Sequential.0.<Square>", "forward"): a_call,
+        ("Sequential.0.<Square>", "backward"): 2 * a_call,
+        ("Sequential.1.<Square>", "forward"): 2 * a_call,
+        ("Sequential.1.<Square>", "backward"): 4 * a_call,
+        ("Square", "forward"): a_call,
+    }
+    assert_rows_add_up(profile)
+
+
+def test_an_unregistered_module_with_state_is_a_root():
+    model = Borrower(nn.Linear(32, 32), nn.BatchNorm1d(32, affine=False), nn.Sequential(Square()))
+    assert set(module_calls(recorded(lambda: model(BATCH)))) == {
+        *("Borrower", "Borrower.<Tanh>", "Linear", "BatchNorm1d", "Sequential", "Sequential.0")
+    }
+
+
+def test_a_borrowed_path_past_the_longest_name_is_cut_and_counted():
+    model = Borrower(type("L" * 16_380, (Square,), {})())
+    profile = recorded(lambda: model(BATCH))
+    assert max(map(len, module_calls(profile))) == 16_384
+    assert profile._snapshot.tallies["capped_names"] == 1
+
+
 def test_live_roots_of_one_class_are_numbered_and_dead_ones_make_way():
     first, second = nn.ReLU(), nn.ReLU()
 

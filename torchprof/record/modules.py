@@ -79,6 +79,11 @@ def _named_already(module: nn.Module) -> bool:
     )
 
 
+def _is_only_a_function(module: nn.Module) -> bool:
+    members = (*module._modules.values(), *module._parameters.values(), *module._buffers.values())
+    return all(member is None for member in members)
+
+
 def made_by_compiler(root: nn.Module) -> bool:
     frame = inspect.currentframe() if isinstance(root, torch.fx.GraphModule) else None
     while frame and frame.f_globals.get("__name__") != "torch._dynamo.eval_frame":
@@ -149,16 +154,16 @@ class Modules:
             listener(root)
         return name
 
-    def _introduce(self, module: nn.Module) -> None:
+    def _introduce(self, module: nn.Module, inside_another: bool) -> None:
         with self._naming:
             try:
                 if _core.module_name(module) is None:  # another thread may have got here first
-                    self._name_with_its_tree(module)
+                    self._name_with_its_tree(module, inside_another)
             finally:
                 if _core.module_name(module) is None:  # hidden, or it failed: do not ask again
-                    _core.name_module(module, None, False, False)
+                    _core.name_module(module, None, False, False, False)
 
-    def _name_with_its_tree(self, module: nn.Module) -> None:
+    def _name_with_its_tree(self, module: nn.Module, inside_another: bool) -> None:
         # `model.generate()` never calls the model itself, but it is `self` in an outer frame.
         owners = [owner for owner in _core.list_selves() if issubclass(type(owner), nn.Module)]
         running: Any = (*owners, module)
@@ -166,6 +171,9 @@ class Modules:
             tree = list(_walk(root, "", _named_already)) if "_modules" in vars(root) else []
             if any(member is module for member, _ in tree):
                 if root is module and made_by_compiler(module):
+                    return
+                if root is module and inside_another and _is_only_a_function(module):
+                    _core.name_module(module, _class_name(module), False, False, True)
                     return
                 prefix = _core.module_name(root) or self._name_root(root)
                 self._name_tree([(member, prefix + path) for member, path in tree])
@@ -183,7 +191,7 @@ class Modules:
             for module, path in tree:
                 if _core.module_name(module) is None:
                     wraps = _wrapped(module) is not None
-                    _core.name_module(module, path, wraps, id(module) in with_parameters)
+                    _core.name_module(module, path, wraps, id(module) in with_parameters, False)
                     if self.with_memory:
                         _identify_own_tensors(module, path, torch.is_grad_enabled())
 
