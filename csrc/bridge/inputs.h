@@ -30,6 +30,10 @@ inline uint64_t nested_key() {
 
 // ---- Hashing ----
 
+inline uint64_t hash_word(uint64_t hash, uint64_t word) {
+    return (hash + word) * UINT64_C(0x9E3779B97F4A7C15);
+}
+
 // Takes in all that `describe_tensor` looks at. sizes() could throw, or call Python.
 [[gnu::always_inline]] inline uint64_t hash_tensor(uint64_t hash, const c10::IValue &value) {
     const c10::TensorImpl *tensor = value.toTensor().unsafeGetTensorImpl();
@@ -39,9 +43,9 @@ inline uint64_t nested_key() {
     c10::IntArrayRef sizes = tensor->sizes_default();
     uint64_t keys = tensor->key_set().raw_repr() & (opaque_keys() | nested_key());
     uint64_t type = c10::bit_cast<uint16_t>(tensor->dtype());
-    hash = tp_hash_word(hash, keys + ((type + 1) << 8) + sizes.size());
+    hash = hash_word(hash, keys + ((type + 1) << 8) + sizes.size());
     for (int64_t size : sizes) {
-        hash = tp_hash_word(hash, static_cast<uint64_t>(size));
+        hash = hash_word(hash, static_cast<uint64_t>(size));
     }
     return hash;
 }
@@ -55,7 +59,7 @@ template <bool with_shapes> [[gnu::always_inline]] inline Glance glance(Values v
     uint64_t hash = 1;
     bool has_object = false;
     for (const c10::IValue &value : values) {
-        hash = tp_hash_word(hash, 0); // so that each position counts
+        hash = hash_word(hash, 0); // so that each position counts
         if (value.isTensor()) {
             hash = with_shapes ? hash_tensor(hash, value) : hash;
         } else if (C10_UNLIKELY(value.isObject())) {

@@ -47,12 +47,8 @@ typedef struct tp_inputs {
     uint64_t hash; /* of the shapes and the types */
 } tp_inputs;
 
-/* Each source hashes in its own way, word by word. Inputs with one hash must be described alike. */
-static inline uint64_t tp_hash_word(uint64_t hash, uint64_t word) {
-    return (hash + word) * UINT64_C(0x9E3779B97F4A7C15);
-}
-
-/* Odd, so never 0, which stands for no shapes. */
+/* Each source hashes in its own way, and inputs with one hash must be described alike. The result
+ * is odd, so never 0, which stands for no shapes. */
 static inline uint64_t tp_finish_hash(uint64_t hash) { return (hash ^ (hash >> 32)) | 1; }
 
 typedef enum {

@@ -260,21 +260,24 @@ static void drain(bool settle) {
     pthread_mutex_unlock(&collector.reader_lock);
 }
 
-static void flush(uint32_t flags, bool settle) {
-    if (!collector.gave_up) {
-        size_t dropped = 0;
-        CUptiResult result = tp_cupti.cuptiActivityFlushAll(flags);
-        if (settle && !collector.captures) { /* or else a later one brings the records */
-            tp_cupti_check(result, "cuptiActivityFlushAll");
-        }
-        /* Without this count, lost records still show as launches that have none. */
-        tp_cupti.cuptiActivityGetNumDroppedRecords(NULL, 0, &dropped);
-        tp_tally_add(&collector.reader->engine->tallies, TP_TALLY_DROPPED_RECORDS,
-                     (int64_t)dropped);
+static CUptiResult flush(uint32_t flags) {
+    if (collector.gave_up) {
+        return CUPTI_SUCCESS;
     }
-    if (settle) {
-        drain(true);
+    size_t dropped = 0;
+    CUptiResult result = tp_cupti.cuptiActivityFlushAll(flags);
+    /* Without this count, lost records still show as launches that have none. */
+    tp_cupti.cuptiActivityGetNumDroppedRecords(NULL, 0, &dropped);
+    tp_tally_add(&collector.reader->engine->tallies, TP_TALLY_DROPPED_RECORDS, (int64_t)dropped);
+    return result;
+}
+
+static void flush_and_settle(uint32_t flags) {
+    CUptiResult result = flush(flags);
+    if (!collector.captures) { /* or else a later one brings the records */
+        tp_cupti_check(result, "cuptiActivityFlushAll");
     }
+    drain(true);
 }
 
 static void *keep_flushing(void *unused) {
@@ -287,7 +290,7 @@ static void *keep_flushing(void *unused) {
             return unused;
         }
         if (!collector.captures) {
-            flush(0, false);
+            flush(0);
         }
     }
 }
@@ -376,7 +379,7 @@ bool tp_collector_flush(tp_problem *problem) {
     if (collector.matching == TP_DETACHED) {
         return true;
     }
-    flush(0, true);
+    flush_and_settle(0);
     if (collector.gave_up) {
         *problem = collector.fatal_error;
     }
@@ -398,7 +401,7 @@ const char *tp_collector_detach(bool finalize, bool synchronized) {
     if (!collector.gave_up) {
         stop_records();
     }
-    flush(synchronized ? CUPTI_ACTIVITY_FLAG_FLUSH_FORCED : 0, true);
+    flush_and_settle(synchronized ? CUPTI_ACTIVITY_FLAG_FLUSH_FORCED : 0);
     stop_reading();
     return part(finalize, synchronized) ? NULL : "cuptiFinalize failed";
 }

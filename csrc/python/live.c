@@ -53,11 +53,12 @@ void tp_join_engine(tp_seat *self, tp_engine *engine) {
     self->generation = tp_live.generation;
     memset(self->apis, 0, sizeof self->apis);
     self->thread = tp_engine_add_thread(engine, (int32_t)syscall(SYS_gettid), name);
-    const tp_bridge *bridge = TP_ACQUIRE(&tp_live.bridge);
-    if (self->thread) {
-        self->thread->lane.in_order = true; /* it adds each event as it ends */
+    if (!self->thread) {
+        return;
     }
-    if (self->thread && bridge) {
+    self->thread->lane.in_order = true; /* it adds each event as it ends */
+    const tp_bridge *bridge = TP_ACQUIRE(&tp_live.bridge);
+    if (bridge) {
         self->exceptions = bridge->exception_counter();
         TP_STORE(&self->thread->torch_id, bridge->thread_id());
         tp_follow_autograd(self->thread);
