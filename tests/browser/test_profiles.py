@@ -4,6 +4,7 @@ import contextlib
 import os
 import re
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -17,6 +18,7 @@ from tests.data import traces
 from tests.data.jobs import write_job
 from tests.support import ROOT
 from tests.views import pages
+from torchprof.api.tracker_cost import TrackerCost
 
 pytestmark = pytest.mark.browser
 
@@ -75,8 +77,16 @@ def test_an_empty_profile(report):
 def test_without_a_timeline_or_memory(report):
     texts = read(report, pages.training(timeline="off", profile_memory=False, with_flops=False))
     assert "The timeline was off" in texts["timeline"]
-    assert "Memory was not recorded" in texts["memory"]
+    assert "Record with profile_memory=True" in texts["memory"]
     assert not re.search("(?i)peak|FLOP", texts["summary"] + texts["modules"])
+
+
+def test_memory_that_was_asked_for_and_is_missing_has_its_reason(report):
+    snapshot = pages.training(profile_memory=False)._snapshot
+    profile = torchprof.Profile(replace(snapshot, notes=(TrackerCost().refusal(),)))
+    text = read(report, profile)["memory"]
+    assert "takes a max_overhead_pct of" in text
+    assert "profile_memory" not in text
 
 
 def test_out_of_memory_before_any_step(report):

@@ -181,16 +181,25 @@ function ownersCard() {
   return withControls(section, search);
 }
 
+function missingMemory() {
+  if (page.run.detail.memory) {
+    return nothing("No memory was allocated", "torch’s allocators handed out nothing.");
+  }
+  const reason = page.quality.notes.find((text) => /memory (is|are) not recorded/.test(text));
+  return nothing(
+    "Memory was not recorded",
+    reason ? capitalized(reason) : ["Record with ", el("code", "profile_memory=True")],
+    ".",
+  );
+}
+
 function memoryView() {
-  const missing = page.run.detail.memory
-    ? nothing("No memory was allocated", "torch’s allocators handed out nothing while recording.")
-    : nothing("Memory was not recorded", "Record with ", el("code", "profile_memory=True"), ".");
   return {
     content: [
       page.oom && [shortageBanner(), shortageCard()],
       page.memory
         ? [el("div.columns", curveCard(), peakCard()), ownersCard()]
-        : card("Memory", "", missing),
+        : card("Memory", "", missingMemory()),
     ],
   };
 }

@@ -143,7 +143,7 @@ function trustPairs() {
   const { lost_records: lost, attributed_pct: attributed, overhead_pct: cost } = page.quality;
   const unknown = page.unknown_work_pct;
   return pairs([
-    ["Profiler’s cost", cost == null ? "unknown" : `about ${percent(cost)} of the time`],
+    ["Profiler’s cost", cost == null ? "unknown" : `about ${percent(cost)}`],
     (page.on_gpu || lost) && ["Lost GPU records", lost ? count(lost) : "none"],
     attributed != null && ["Attributed", `${percent(attributed)} of ${mainProcessor} time`],
     unknown != null && ["No FLOP formula", `${percent(unknown)} of GPU time`],
