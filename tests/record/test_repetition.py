@@ -6,7 +6,7 @@ from torch import nn
 from torch.nn import functional
 
 from tests.support import by
-from torchprof import Profiler, profile_context
+from torchprof import Profiler
 
 TIMES = 40  # it takes some to learn a short loop
 
@@ -73,7 +73,7 @@ def test_the_same_backward_of_another_module_and_in_another_region():
     with Profiler() as profiler:
         for index, region in [(0, "a")] * 30 + [(1, "a")] * 40 + [(1, "b")] * 50:
             loss = net(index).sum()
-            with profile_context(region):
+            with torch.profiler.record_function(region):
                 loss.backward()
     calls = by(profiler.profile, "region", "module", op="aten::tanh_backward")
     assert calls == {
