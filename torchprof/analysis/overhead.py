@@ -1,19 +1,16 @@
 """An estimate of what recording cost the program: its events, each at a benchmarked price."""
 
-import math
-
 import numpy as np
 
 from torchprof.analysis.summary import sampling_overhead_pct
 from torchprof.data.snapshot import Snapshot
 from torchprof.data.table import GPU_KINDS, Kind
 
-# Nanoseconds of the host, on a machine whose yardstick takes YARDSTICK_NS.
-YARDSTICK_NS = 65_000
-CALL_NS = 130
-INPUTS_NS = 100
-STACK_NS = 70
-LAUNCH_NS = 1700
+# Nanoseconds of the host, on any machine: a timed loop varies more on one than between several.
+CALL_NS = 160
+INPUTS_NS = 140
+STACK_NS = 90
+LAUNCH_NS = 2100
 # Each costs up to this many times as much where a step's code does not fit in the cache.
 UNCACHED, UNCACHED_OPERATORS, UNCACHED_KERNELS = 2.6, 32, 16
 RECORD_NS = 1000  # of the GPU, for writing a record's times
@@ -34,7 +31,7 @@ def _crowding(snapshot: Snapshot, kind: Kind, uncached_names: int) -> float:
 def host_cost_us(snapshot: Snapshot) -> float | None:
     """Per process. None for another profiler's trace."""
     run, detail = snapshot.run, snapshot.run.detail
-    if not run.yardstick_ns:
+    if "torchprof" not in run.versions:
         return None
     call_ns = CALL_NS + INPUTS_NS * (detail.shapes or detail.flops or detail.memory)
     call_ns += STACK_NS * detail.stacks
@@ -44,8 +41,7 @@ def host_cost_us(snapshot: Snapshot) -> float | None:
     launches = min(records, snapshot.tallies.get("launches", records))
     cost_ns = calls * call_ns * _crowding(snapshot, Kind.OP, UNCACHED_OPERATORS)
     cost_ns += launches * LAUNCH_NS * _crowding(snapshot, Kind.KERNEL, UNCACHED_KERNELS)
-    # The yardstick is timed once, and a busy machine moves it more than it moves these.
-    return cost_ns * math.sqrt(max(run.yardstick_ns, 1) / YARDSTICK_NS) / 1e3
+    return cost_ns / 1e3
 
 
 def exposed_share(snapshot: Snapshot) -> float:

@@ -69,7 +69,6 @@ class Run(msgspec.Struct, frozen=True):
     versions: dict[str, str] = {}
     cpu_threads: int = 0
     cpu_memory_bytes: int = 0
-    yardstick_ns: int = 0  # what a fixed piece of Python takes on this machine
     gpus: tuple[Gpu, ...] = ()
     tf32_matmul: bool = False
     tf32_cudnn: bool = False

@@ -28,18 +28,6 @@ def rank_and_world_size() -> tuple[int, int] | tuple[None, None]:
 
 
 @functools.cache
-def _yardstick_ns() -> int:
-    """Not by timeit, which switches the program's garbage collector off and on."""
-    times = []
-    for _ in range(9):
-        start = time.perf_counter_ns()
-        for number in range(1000):
-            str(number)
-        times.append(time.perf_counter_ns() - start)
-    return min(times)
-
-
-@functools.cache
 def _cpu_memory_bytes() -> int:
     """The machine's, or the container's limit."""
     installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
@@ -64,7 +52,6 @@ def describe_run(name: str, detail: Detail, gpus: tuple[Gpu, ...], warmed_up: bo
         versions={name: str(version) for name, version in versions.items() if version},
         cpu_threads=torch.get_num_threads(),
         cpu_memory_bytes=_cpu_memory_bytes(),
-        yardstick_ns=_yardstick_ns(),
         gpus=gpus,
         tf32_matmul=torch.backends.cuda.matmul.fp32_precision == "tf32",
         tf32_cudnn=torch.backends.cudnn.conv.fp32_precision == "tf32",  # type: ignore[attr-defined]
