@@ -1,6 +1,7 @@
 import ctypes
 import gc
 import os
+import re
 import sys
 import threading
 import time
@@ -351,7 +352,8 @@ if __name__ == "__main__":
     assert "aten::mul" not in by(profile, "op")
     assert by(profile, "phase", figure="cpu_time_us")["data"] > 150_000
     assert any("workers were not recorded" in note for note in profile.quality.notes)
-    assert "torchprof" not in result.stderr
+    # Python itself may warn of a leaked semaphore here, with a path that has the name in it.
+    assert not re.search("torchprof[: ]", result.stderr)
 
 
 def test_output_is_saved_at_exit_and_ranks_never_share_it(tmp_path):
