@@ -63,7 +63,7 @@ function capitalized(text) {
 
 /** Without the return type and the namespaces, which leave no room for the rest. */
 function shortKernel(name) {
-  return name.replace(/^void |(\w+|\(anonymous namespace\))::/g, "");
+  return name.replace(/^void |(\b\w+|\(anonymous namespace\))::/g, "");
 }
 
 function shortOperator(name) {
