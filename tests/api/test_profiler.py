@@ -1,7 +1,6 @@
 import ctypes
 import gc
 import os
-import re
 import sys
 import threading
 import time
@@ -352,8 +351,8 @@ if __name__ == "__main__":
     assert "aten::mul" not in by(profile, "op")
     assert by(profile, "phase", figure="cpu_time_us")["data"] > 150_000
     assert any("workers were not recorded" in note for note in profile.quality.notes)
-    # Python itself may warn of a leaked semaphore here, with a path that has the name in it.
-    assert not re.search("torchprof[: ]", result.stderr)
+    # Python itself may warn of a leaked semaphore here, from a folder that has the name in it.
+    assert "torchprof" not in result.stderr.replace(sys.base_prefix, "")
 
 
 def test_output_is_saved_at_exit_and_ranks_never_share_it(tmp_path):

@@ -77,6 +77,7 @@ def test_an_empty_profile(report):
 def test_without_a_timeline_or_memory(report):
     texts = read(report, pages.training(timeline="off", profile_memory=False, with_flops=False))
     assert "The timeline was off" in texts["timeline"]
+    assert "Memory was not recorded" in texts["memory"]
     assert "Record with profile_memory=True" in texts["memory"]
     assert not re.search("(?i)peak|FLOP", texts["summary"] + texts["modules"])
 
