@@ -16,12 +16,12 @@ GRAPH = loads.graph_replay.__name__
 CPU = [load.__name__ for load in loads.CPU_LOADS]
 # The most that torchprof may add, as a share of what the peer adds: detail, peer, loads, share.
 SHARES = [
-    ("full", "torch.profiler", EAGER, 0.40),
+    ("full", "torch.profiler", EAGER, 0.25),
     ("full", "proton", EAGER, 1),
     ("cuda", "proton", EAGER, 1),
-    ("cuda", "torch.profiler", EAGER, 0.5),
+    ("cuda", "torch.profiler", EAGER, 0.4),
     ("full", "torch.profiler", ["tiny_adds"], 0.35),
-    ("full", "torch.profiler", ["mlp_training"], 0.35),
+    ("full", "torch.profiler", ["mlp_training"], 0.25),
     ("full", "torch.profiler", ["tiny_linears"], 1),
     *(("stacks", "torch.profiler", [load], 0.5) for load in CPU),
 ]

@@ -107,7 +107,7 @@ def main() -> None:
             Target(
                 "stop and first table, times faster",
                 None if options.no_peer else faster,
-                at_least=300,
+                at_least=1000,
             ),
             Target("own memory, beyond the floor's, MiB", own_mib, 32),
             Target(

@@ -56,19 +56,20 @@ static bool describe(PyObject *graph, PyObject *inputs, tp_model_call *call) {
     return true;
 }
 
-PyObject *tp_call_graph_as_model(tp_graph_runner run, PyObject *parts, PyObject *const *args,
-                                 Py_ssize_t count, PyObject *keyword_names) {
+bool tp_may_begin_model_call(void) {
+    const tp_thread_activity *activity = tp_own_activity();
+    return tp_running_trackers && !activity->model_calls && !activity->batches &&
+           !activity->compiles && !tp_task_request();
+}
+
+PyObject *tp_run_as_model_call(const tp_model_call *call, tp_graph_runner run, PyObject *parts,
+                               PyObject *const *args, Py_ssize_t count, PyObject *keyword_names) {
     tp_thread_activity *activity = tp_own_activity();
-    tp_observation seen = {.what = TP_SAW_CALL_BEGIN};
-    if (!tp_running_trackers || count != 2 || activity->model_calls || activity->batches ||
-        activity->compiles || tp_task_request() || (tp_backward_passes && tp_is_in_backward()) ||
-        !describe(args[0], args[1], &seen.call)) {
-        return run(parts, args, count, keyword_names);
-    }
+    tp_observation seen = {.what = TP_SAW_CALL_BEGIN, .call = *call};
     PyObject *result = NULL;
     activity->model_calls++;
     if (tp_tell_trackers(&seen)) {
-        tp_change_phase(TP_IN_FORWARD, 1);
+        tp_change_phase(TP_IN_FORWARD, 1); /* which gives the step its span on the GPU */
         result = run(parts, args, count, keyword_names);
         tp_change_phase(TP_IN_FORWARD, -1);
     }
@@ -78,4 +79,14 @@ PyObject *tp_call_graph_as_model(tp_graph_runner run, PyObject *parts, PyObject 
         Py_CLEAR(result);
     }
     return result;
+}
+
+PyObject *tp_call_graph_as_model(tp_graph_runner run, PyObject *parts, PyObject *const *args,
+                                 Py_ssize_t count, PyObject *keyword_names) {
+    tp_model_call call = {0};
+    if (count != 2 || !tp_may_begin_model_call() || (tp_backward_passes && tp_is_in_backward()) ||
+        !describe(args[0], args[1], &call)) {
+        return run(parts, args, count, keyword_names);
+    }
+    return tp_run_as_model_call(&call, run, parts, args, count, keyword_names);
 }

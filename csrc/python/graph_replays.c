@@ -1,7 +1,6 @@
 /* Tells the step trackers of a CUDA graph's replay as of the model's call that it stands for. A
  * server that decodes by replaying a graph calls no module. */
 #include "python/model_calls.h"
-#include "python/tasks.h"
 
 static PyObject *captured_call_key;
 
@@ -49,26 +48,19 @@ static bool describe_replay(PyObject *graph, tp_model_call *call) {
     return newest->next_graph == (uintptr_t)graph;
 }
 
+static PyObject *run_replay(PyObject *function, PyObject *const *args, Py_ssize_t count,
+                            PyObject *keyword_names) {
+    return PyObject_Vectorcall(function, args, (size_t)count, keyword_names);
+}
+
 static PyObject *call_replay(PyObject *function, PyObject *const *args, Py_ssize_t count,
                              PyObject *keyword_names) {
-    tp_thread_activity *activity = tp_own_activity();
-    tp_observation seen = {.what = TP_SAW_CALL_BEGIN};
-    if (!tp_running_trackers || count == 0 || activity->model_calls || activity->batches ||
-        tp_backward_passes || activity->compiles || tp_task_request() ||
-        !describe_replay(args[0], &seen.call)) {
-        return PyObject_Vectorcall(function, args, (size_t)count, keyword_names);
+    tp_model_call call = {0};
+    if (count == 0 || !tp_may_begin_model_call() || tp_backward_passes ||
+        !describe_replay(args[0], &call)) {
+        return run_replay(function, args, count, keyword_names);
     }
-    PyObject *result = NULL;
-    if (tp_tell_trackers(&seen)) {
-        tp_change_phase(TP_IN_FORWARD, 1); /* which gives the step its span on the GPU */
-        result = PyObject_Vectorcall(function, args, (size_t)count, keyword_names);
-        tp_change_phase(TP_IN_FORWARD, -1);
-    }
-    seen.what = result ? TP_SAW_CALL_END : TP_SAW_CALL_FAIL;
-    if (!tp_tell_trackers(&seen)) {
-        Py_CLEAR(result);
-    }
-    return result;
+    return tp_run_as_model_call(&call, run_replay, function, args, count, keyword_names);
 }
 
 static PyObject *as_replay(PyObject *Py_UNUSED(module), PyObject *method) {

@@ -51,8 +51,15 @@ tp_newest_call *tp_newest_model_call(void);
 /* All but its model and mode. `value` may be null, or no tensor. */
 void tp_describe_call_on(PyObject *value, tp_model_call *call);
 
-/* Has `run` call a CompiledFxGraph, which is the first argument. This one runs Python. */
+/* False inside a model's call, a batch's loading, a compile or a request, and with no tracker. */
+bool tp_may_begin_model_call(void);
+
+/* Tells the step trackers of `call` around `run`. This and the next run Python. */
 typedef PyObject *(*tp_graph_runner)(PyObject *, PyObject *const *, Py_ssize_t, PyObject *);
+PyObject *tp_run_as_model_call(const tp_model_call *call, tp_graph_runner run, PyObject *parts,
+                               PyObject *const *args, Py_ssize_t count, PyObject *keyword_names);
+
+/* Has `run` call a CompiledFxGraph, which is the first argument. */
 PyObject *tp_call_graph_as_model(tp_graph_runner run, PyObject *parts, PyObject *const *args,
                                  Py_ssize_t count, PyObject *keyword_names);
 
