@@ -12,7 +12,9 @@ import pytest
 from tests.data import traces
 from tests.data.traces import gpu_work, module, op, span
 from torchprof import _core, load
+from torchprof.analysis.idle import _time_within, of_replay
 from torchprof.analysis.replay import PATH_PART, Cost
+from torchprof.analysis.unprofiled import TrueTime
 from torchprof.data.table import Kind
 from torchprof.data.timeline import EVENT
 
@@ -286,3 +288,23 @@ def test_the_same_fix_saves_its_time_where_the_gpu_is_the_limit(on_an_h100):
 def test_a_wrong_question_is_refused_with_its_cause(arguments, error, words, steps_of):
     with pytest.raises(error, match=words):
         steps_of(1000, gpu_bound).what_if(**arguments)
+
+
+def test_idle_time_is_of_the_headlines_step_where_one_step_stands_out(tmp_path):
+    events, start = [], 1000
+    for index, length in enumerate([1000] * 6 + [9000] + [1000] * 5):
+        events += [span("user_annotation", f"ProfilerStep#{index}", start, length)]
+        events += kernel("gemm", start + 10, start + 14, 300)
+        start += length
+    snapshot = load(traces.write(tmp_path / "trace.json", events))._snapshot
+    idle = of_replay(TrueTime(snapshot).replay)
+    assert (idle.step_us, idle.total_us) == pytest.approx((1000, 700))
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_time_within_steps_is_what_counting_each_moment_gives(seed):
+    chance = np.random.default_rng(seed)
+    bounds, spans = (np.sort(chance.integers(0, 60, (n, 2))) for n in (seed % 6, 9))
+    covered = {moment for start, end in bounds for moment in range(start, end)}
+    expected = [len(covered.intersection(range(start, end))) for start, end in spans]
+    assert _time_within(bounds, *spans.T).tolist() == expected

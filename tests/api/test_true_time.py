@@ -111,3 +111,37 @@ def test_the_command_predicts_on_the_host_for_a_run_without_a_gpu(tmp_path, caps
     assert ": saves " in capsys.readouterr().out
     assert main([*arguments, "--where", "op=nothing"]) == 2
     assert "op='nothing'" in capsys.readouterr().err
+
+
+def test_throughput_is_that_of_the_headlines_step():
+    model = SlowWhileRecorded()
+    with Profiler(control_steps=True) as profiler:
+        for _ in range(15):
+            model(torch.ones(8, 2))
+            profiler.step()
+    profile = profiler.profile
+    rate = profile.to_dict()["report"]["throughput"]["samples_per_s"]
+    assert rate == pytest.approx(8e6 / profile.unprofiled.step_time_us, rel=0.35)
+    assert rate > 1.5 * profile.step_kinds[0].samples_per_s
+
+
+def test_generation_is_timed_without_the_profiler():
+    model = nn.Sequential(nn.Embedding(4, 2), SlowWhileRecorded())
+    with Profiler(control_steps=True) as profiler, torch.no_grad():
+        for length in (16, *[1] * 16):
+            model(torch.ones(1, length, dtype=torch.long))
+    figures = profiler.profile.to_dict()["report"]["language_model"]
+    assert figures["time_per_token_us"] == pytest.approx(
+        profiler.profile.unprofiled.step_time_us, rel=0.1
+    )
+    assert 4000 <= figures["time_per_token_us"] < 20_000
+    assert figures["tokens_per_s"] == pytest.approx(1e6 / figures["time_per_token_us"], rel=0.35)
+
+
+def test_control_steps_that_are_slower_than_the_recorded_ones_are_not_believed():
+    with Profiler(control_steps=True) as profiler:
+        for _ in range(15):
+            torch.ones(2), time.sleep(0.004 if ENGINE.running() else 0.04)
+            profiler.step()
+    assert not profiler.profile.unprofiled.measured
+    assert profiler.profile.unprofiled.step_time_us < 30_000

@@ -1,14 +1,16 @@
 """Sampling follows the GPU's memory only if the limit has room for what stays in the allocator."""
 
+import re
 import time
 import warnings
+from dataclasses import replace
 
 import pytest
 
 from tests.api.sampled import run_until
 from tests.cuda.standin import MS, StandIn
 from tests.support import isolated
-from torchprof import Profiler
+from torchprof import Profile, Profiler
 from torchprof.record import cuda
 from torchprof.record.engine import ENGINE
 from torchprof.record.sources.gpu import Gpu
@@ -74,3 +76,15 @@ def test_a_tracker_that_is_there_already_or_not_wanted_is_no_choice(library, pro
     profile, charged_ns, refusals = sampled(library, 10_000, profile_memory=profile_memory)
     assert (profile.summary.peak_bytes is not None) == profile_memory
     assert (charged_ns, refusals) == (0, [])
+
+
+@pytest.mark.parametrize("blocks_a_step", [100, 100_000], ids=["followed", "not followed"])
+@isolated
+def test_the_headline_has_the_bytes_that_only_unrecorded_steps_reached(library, blocks_a_step):
+    profile, _, _ = sampled(library, blocks_a_step)
+    assert "GiB" not in str(profile).splitlines()[2].partition(" of ")[0]
+    snapshot = profile._snapshot
+    steps = snapshot.light.steps.copy()
+    steps["allocated_bytes"][-1] = 3 << 30
+    text = str(Profile(replace(snapshot, light=replace(snapshot.light, steps=steps))))
+    assert re.search(r"Peak at least 3.00\b|\(over 3.00 GiB unrecorded\)", " ".join(text.split()))

@@ -56,6 +56,12 @@ def is_library(file: str) -> bool:
     return bool(_LIBRARY.search(file))
 
 
+def waits_for_gpu(code: Code) -> bool:
+    """One of torch's explicit waits, or profile_model's at the end of an iteration."""
+    is_ours = code.name == "wait" and code.file.endswith("/torchprof/record/cuda.py")
+    return is_ours or (code.name.endswith("synchronize") and "/torch/" in code.file)
+
+
 class Stacks:
     """The tree of one process's frames."""
 
@@ -100,12 +106,9 @@ class Stacks:
         return own
 
     def synchronizes(self, rows: Rows) -> NDArray[np.bool_]:
-        """Which samples are in one of torch's explicit waits for the GPU."""
-        waits = [
-            frame
-            for frame in np.unique(rows["frame"][rows["frame"] > 0]).tolist()
-            if self.code(frame).name.endswith("synchronize") and "/torch/" in self.code(frame).file
-        ]
+        """Which samples are in an explicit wait for the GPU."""
+        frames = np.unique(rows["frame"][rows["frame"] > 0]).tolist()
+        waits = [frame for frame in frames if waits_for_gpu(self.code(frame))]
         return np.isin(rows["frame"], waits)
 
     def owners(self, rows: Rows) -> dict[Code, Owner]:

@@ -59,23 +59,27 @@ class Generation:
         return None if short.cache_length == long.cache_length else (short, long)
 
 
-def _passes(snapshot: Snapshot, kind: str) -> list[Pass]:
+def _passes(snapshot: Snapshot, kind: str, slowdown: float) -> list[Pass]:
     steps = steps_of_kind(snapshot, every_step(snapshot), kind)
+    recorded = np.isin(steps["index"], steps_of_kind(snapshot, snapshot.steps, kind)["index"])
+    times_us = (steps["end"] - steps["start"]) / np.where(recorded, 1e3 * slowdown, 1e3)
     return [
-        Pass(known(positions), known(context), (end - start) / 1e3)
-        for start, end, positions, context in steps[
-            ["start", "end", "positions", "context"]
-        ].tolist()
+        Pass(known(positions), known(context), time_us)
+        for (positions, context), time_us in zip(
+            steps[["positions", "context"]].tolist(), times_us.tolist(), strict=True
+        )
     ]
 
 
-def generation(snapshot: Snapshot) -> Generation | None:
-    """None without decode steps."""
+def generation(
+    snapshot: Snapshot, prefill_slowdown: float = 1, decode_slowdown: float = 1
+) -> Generation | None:
+    """None without decode steps. The times of recorded steps are divided by their slowdown."""
     if not snapshot.run_steps or not (totals := snapshot.run_steps.kinds.get(DECODE)):
         return None
-    decodes = _passes(snapshot, DECODE)
-    found = Generation(_passes(snapshot, PREFILL), decodes, len(decodes) >= totals.steps)
-    return found if decodes else None
+    prefills = _passes(snapshot, PREFILL, prefill_slowdown)
+    decodes = _passes(snapshot, DECODE, decode_slowdown)
+    return Generation(prefills, decodes, len(decodes) >= totals.steps) if decodes else None
 
 
 def has_second_model(snapshot: Snapshot) -> bool:

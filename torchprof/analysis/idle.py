@@ -10,7 +10,7 @@ from torchprof import _core
 from torchprof.analysis.replay import Replay
 from torchprof.analysis.segments import Segment, segments, stall_kinds
 from torchprof.data.snapshot import Snapshot
-from torchprof.data.table import integer_fields
+from torchprof.data.table import Integers, integer_fields
 from torchprof.data.timeline import Events, is_gpu_work
 
 CAUSES = _core.IDLE_CAUSES
@@ -84,13 +84,36 @@ def idle(snapshot: Snapshot, known: list[Segment] | None = None) -> Idle | None:
     return Idle(by_cause_us(every, steps), covered_ns / (1e3 * steps), steps, found)
 
 
+def _time_within(bounds: Integers, starts: Integers, ends: Integers) -> Integers:
+    """How much of each span lies in some steps, which may overlap."""
+    edges = bounds[bounds[:, 0].argsort()]
+    edges[1:, 0] = np.maximum(edges[1:, 0], np.maximum.accumulate(edges[:-1, 1]))
+    edges[:, 1] = edges.max(axis=1)
+    sums = np.append(0, np.cumsum(edges[:, 1] - edges[:, 0]))
+
+    def until(times: Integers) -> Integers:
+        begun = np.searchsorted(edges[:, 0], times)
+        found: Integers = sums[begun] - np.maximum(np.append(0, edges[:, 1])[begun] - times, 0)
+        return np.where(begun, found, 0)
+
+    return until(ends) - until(starts)
+
+
 def of_replay(replay: Replay) -> Idle | None:
-    """As it would be without the profiler. The gaps have replayed times."""
+    """Of a typical step without the profiler, so the steps that stand out and the time between two
+    count for nothing. The gaps are all there are, with replayed times."""
     if not replay.gpu_ns.any():
         return None
-    replayed = [outcome.segment for outcome in replay.outcomes]
-    found = [gaps(one.events, one.strings, one.start, one.end) for one in replayed]
-    steps = len(replay.recorded_ns)
-    step_us = replay.scale * replay.per_step_us(max(sum(s.end - s.start for s in replayed), 1))
-    causes = by_cause_us(np.concatenate(found), steps / replay.scale)
-    return Idle(causes, step_us, steps, list(zip(replay.segments, found, strict=True)))
+    outcomes = replay.outcomes
+    typical = np.split(replay.typical, np.cumsum([len(one.bounds) for one in outcomes[:-1]]))
+    found, counted, covered_ns = [], [], 0
+    for outcome, chosen in zip(outcomes, typical, strict=True):
+        one, bounds = outcome.segment, outcome.bounds[chosen]
+        found.append(gaps(one.events, one.strings, one.start, one.end))
+        counted.append(own := found[-1].copy())
+        own["end"] = own["start"] + _time_within(bounds, own["start"], own["end"])
+        covered_ns += int(_time_within(bounds, *np.array([[one.start], [one.end]]))[0])
+    steps = replay.typical.sum() / replay.scale
+    causes = by_cause_us(np.concatenate(counted), steps)
+    every = list(zip(replay.segments, found, strict=True))
+    return Idle(causes, float(max(covered_ns, 1) / steps / 1e3), len(replay.recorded_ns), every)

@@ -93,6 +93,7 @@ class Outcome:
     """One segment as it would have run."""
 
     segment: Segment  # with the replayed times
+    bounds: Integers  # the start and end of each of its steps, likewise
     critical_path: NDArray[np.void]
 
 
@@ -215,7 +216,8 @@ class Replay:
                 start=int(finished.min()),
                 end=int(finished.max()),
             )
-            found.append(Outcome(replayed, np.frombuffer(path, PATH_PART)[::-1]))
+            parts = np.frombuffer(path, PATH_PART)[::-1]
+            found.append(Outcome(replayed, finished.reshape(-1, 2), parts))
         return found
 
 

@@ -83,8 +83,8 @@ class TrueTime:
         total = snapshot.total
         only_timed = snapshot.unrecorded_steps and not total.steps  # the timeline is of other kinds
         self._replay = None if only_timed else replay_of(snapshot, self.segments)
-        gpus = max(len(snapshot.run.gpus), snapshot.processes)
-        self._busy_ns = int(total.table["busy_ns"].sum()) / max(total.steps, 1) / gpus
+        self._gpus = max(len(snapshot.run.gpus), snapshot.processes)
+        self._busy_ns = int(total.table["busy_ns"].sum()) / max(total.steps, 1) / self._gpus
 
     @property
     def can_replay(self) -> bool:
@@ -103,13 +103,37 @@ class TrueTime:
         return recorded / 1e3
 
     @cached_property
+    def gpu_bound_us(self) -> float:
+        """The least that the mean step takes for its GPU work. In a short run, the host can finish
+        its steps long before the GPU does."""
+        work = self.snapshot.steps["gpu_ns"]
+        return min(self._busy_ns, float(work.mean()) / self._gpus) / 1e3 if len(work) else 0
+
+    @cached_property
+    def slowdown(self) -> float:
+        """Of a recorded step."""
+        return self.recorded_us / self.step_us if self.step_us > 0 < self.recorded_us else 1
+
+    @cached_property
+    def speedup(self) -> float:
+        """How many times faster all its steps, recorded or not, run without the profiler."""
+        snapshot, recorded = self.snapshot, self.snapshot.total.steps
+        ratio = self.slowdown if len(snapshot.steps) else 1
+        if self.gpu_bound_us:
+            ratio = min(ratio, float(lengths_ns(snapshot.steps).mean()) / 1e3 / self.gpu_bound_us)
+        return 1 + (ratio - 1) * recorded / max(recorded + snapshot.unrecorded_steps, 1) or 1
+
+    @cached_property
     def _measured_us(self) -> float | None:
-        """Unrecorded steps are timed on the host, so those that left the GPU behind say nothing."""
+        """Unrecorded steps are timed on the host, so those that left the GPU behind say nothing.
+        Nor do a few that something else made slower than the recorded ones."""
         lengths = _unrecorded_ns(self.snapshot)
         if len(lengths) < FEWEST_MEASURED:
             return None
-        floor_ns = min(self._busy_ns * self._work_ratio(), 1e3 * self.recorded_us)
-        return time / 1e3 if (time := typical_ns(lengths)) >= 0.9 * floor_ns else None
+        time_us = typical_ns(lengths) / 1e3
+        floor_us = min(self._busy_ns * self._work_ratio() / 1e3, self.recorded_us)
+        is_disturbed = not len(self.snapshot.step_times) and time_us > 1.1 * self.recorded_us
+        return None if is_disturbed or time_us < 0.9 * floor_us else time_us
 
     def _work_ratio(self, steps: Integers | None = None) -> float:
         """The GPU time of a typical step, over the mean of some steps' or of all."""

@@ -83,3 +83,11 @@ def steady_periods(snapshot: Snapshot) -> Rows:
         return PERIODS.blank()
     periods = of_kind(snapshot, snapshot.light.history, only_kind(snapshot))
     return periods[periods["index"] >= first_steady_index(snapshot)]
+
+
+def most_gpu_bytes(snapshot: Snapshot) -> int:
+    """The most that was seen allocated at a step's end, if some steps were not recorded; else 0."""
+    if not snapshot.light or not snapshot.unrecorded_steps:
+        return 0
+    tables = (snapshot.light.history, snapshot.light.steps)
+    return max(int(table["allocated_bytes"].max(initial=0)) for table in tables)

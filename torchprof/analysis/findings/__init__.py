@@ -85,9 +85,11 @@ class Review:
 
     def share(self, finding: Finding) -> float:
         """The share of the step that it should save, or else may; or else of the peak."""
-        time_us = finding.saves_us if finding.expected_us is None else finding.expected_us
+        time_us, step_us = finding.saves_us, self.true_step_us
+        if finding.expected_us is not None:  # which is of a typical step, as the plan is
+            time_us, step_us = finding.expected_us, self.true.step_us
         if time_us or not finding.saves_bytes:
-            return (time_us or 0) / (self.true_step_us or 1)
+            return (time_us or 0) / (step_us or 1)
         return (finding.saves_bytes or 0) / max(
             self.whole_bytes.get(finding.id, self.peak_bytes), 1
         )

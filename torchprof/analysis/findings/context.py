@@ -49,11 +49,10 @@ class FindingContext:
         self.step_us = float(walls.mean() if len(walls) else snapshot.total.wall_ns) / 1e3
         gpus = max(len(self.run.gpus) / snapshot.processes, 1)
         self.busy_us = self.per_step(self.table["busy_ns"].sum()) / (1e3 * gpus)
-        if len(walls):  # in a short run, the host can finish its steps long before the GPU does
-            own_gpu_us = snapshot.steps["gpu_ns"].mean() / (1e3 * gpus * snapshot.processes)
-            self.step_us = max(self.step_us, min(self.busy_us, float(own_gpu_us)))
         self.true = true or TrueTime(snapshot)
-        self.true_step_us = self.step_us * self.true.step_us / (self.true.recorded_us or 1)
+        least_us = self.true.gpu_bound_us
+        self.step_us = max(self.step_us, least_us)
+        self.true_step_us = max(self.step_us / self.true.slowdown, least_us)
         self.memory = snapshot.total.memory.get(snapshot.main_device)
         self.peak_bytes = self.memory.peak_bytes if self.memory else 0
         self.whole_bytes: dict[str, int] = {}  # for a check on other memory than that to fill

@@ -13,7 +13,7 @@ from torchprof.analysis.replay import Change, Replay
 from torchprof.analysis.segments import nearest
 from torchprof.data.table import Kind
 from torchprof.data.timeline import attribute
-from torchprof.data.units import count, duration, percent, size
+from torchprof.data.units import count, duration, percent, plural, size
 
 LARGE_COPY_BYTES = 1 << 20
 # CUDA and its libraries start up inside their first cudaMalloc or cudaFree, which takes this long.
@@ -114,12 +114,12 @@ def launch_bound(context: FindingContext) -> Proposal | None:
     if not len(kernels) or starved_us < STARVED_SHARE * idle.step_us:
         return None
     median_us = float(np.median(kernels["end"] - kernels["start"])) / 1e3
+    launches = np.where(context.table["kind"] == Kind.KERNEL, context.table["calls"], 0)
     finding = Finding(
         id="launch-bound",
-        where=context.outermost(
-            np.where(context.table["kind"] == Kind.KERNEL, context.table["calls"], 0)
-        ),
-        message=f"The host cannot keep up with {count(round(len(kernels) / idle.steps))} kernels "
+        where=context.outermost(launches),
+        message="The host cannot keep up with "
+        f"{plural(round(context.per_step(launches.sum())), 'kernel')} "
         f"{context.each_step} of typically {duration(median_us)}: the GPU is "
         f"{percent(idle.busy_pct)} busy.",
         fix='Try CUDA graphs, as with model = torch.compile(model, mode="reduce-overhead"), or a '

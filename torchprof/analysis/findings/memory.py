@@ -5,6 +5,7 @@ from collections import Counter
 
 import numpy as np
 
+from torchprof.analysis import watched
 from torchprof.analysis.findings.context import Amounts, FindingContext
 from torchprof.analysis.findings.finding import Finding, NotCheckedError
 from torchprof.analysis.module_tree import folded
@@ -119,15 +120,12 @@ def memory_growth(context: FindingContext) -> Finding | None:
         raise NotCheckedError("sampling does not see the CPU's older tensors")
     growth = _growth_per_step(context)
     steps = snapshot.warmup_steps + snapshot.total.steps + snapshot.unrecorded_steps
-    saves_bytes = min(round(growth * steps), context.peak_bytes)
+    peak_bytes = max(context.peak_bytes, watched.most_gpu_bytes(snapshot))
+    saves_bytes = min(round(growth * steps), peak_bytes)
     if not context.matters(saves_bytes=saves_bytes):
         return None
     message = f"Live memory grows by {size(growth)} a step"
-    if (
-        0
-        < (left := (context.capacity_bytes - context.peak_bytes) / growth)
-        < MOST_STEPS_TO_FORECAST
-    ):
+    if 0 < (left := (context.capacity_bytes - peak_bytes) / growth) < MOST_STEPS_TO_FORECAST:
         message += f", and will be full in {left:,.0f} steps"
     kept_bytes, leaking = _kept_bytes(context)
     where, fix = (
@@ -146,6 +144,7 @@ def memory_growth(context: FindingContext) -> Finding | None:
         fix = "Drop it when it is no longer needed, or limit its length."
     elif kept_bytes.any():
         message += ": tensors made here are kept"
+    context.whole_bytes["memory-growth"] = peak_bytes
     return Finding(
         id="memory-growth", where=where, message=f"{message}.", fix=fix, saves_bytes=saves_bytes
     )

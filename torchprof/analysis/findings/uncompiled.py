@@ -76,13 +76,14 @@ def uncompiled(context: FindingContext) -> Proposal | None:
     if max(fused_us, replay.step_us() - replay.step_us(change)) < SMALLEST_GAIN * replay.step_us():
         return None
     spent_us = replay.per_step_us(replay.gpu_ns[fusable].sum())
+    trains = bool(context.in_phase("backward").any())
     finding = Finding(
         id="uncompiled",
         where=context.outermost(context.time_ns),
         message=f"{count(round(kernels))} kernels {context.each_step}, such as norms, casts and "
-        f"the loss, take {duration(spent_us)} passing over memory between the matrix work. "
-        f"Fused, they would take about {duration(spent_us - fused_us)}.",
-        fix="Try model = torch.compile(model), with the loss inside it.",
+        f"{'the loss' if trains else 'activations'}, take {duration(spent_us)} passing over memory "
+        f"between the matrix work. Fused, they would take about {duration(spent_us - fused_us)}.",
+        fix=f"Try model = torch.compile(model){', with the loss inside it' * trains}.",
     )
     ceiling_us = spent_us + context.idle_us
     with suppress(NotCheckedError):  # Inductor pads the operands of a misaligned product

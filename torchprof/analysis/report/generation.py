@@ -1,18 +1,21 @@
-"""A language model's time to its first token, and for each after that."""
+"""A language model's time to its first token, and for each after that, without the profiler."""
 
 from torchprof.analysis import generation as passes
 from torchprof.analysis.report.model import Report
 from torchprof.analysis.report.section import Section
 from torchprof.analysis.run_time import per_second
-from torchprof.data.run_steps import DECODE
+from torchprof.data.run_steps import DECODE, PREFILL
 from torchprof.data.units import count, duration, number
 
 
 def generation(report: Report) -> Section:
-    found = passes.generation(report.steady)
+    kinds = {one.kind: one.true for one in (report, *report.others)}
+    slowdowns = (kinds[kind].slowdown if kind in kinds else 1 for kind in (PREFILL, DECODE))
+    found = passes.generation(report.steady, *slowdowns)
     if found is None:
         return Section(figures={"language_model": None})
     rate = per_second(report.steady, DECODE)["tokens"]
+    rate = rate * kinds[DECODE].speedup if rate and DECODE in kinds else rate
     first = f"{duration(found.prefill_us)} to the first token, then " if found.prefills else ""
     text = f"Generation: {first}{duration(found.token_us)} a token"
     text += f", or {number(rate)} tokens a second over all sequences." if rate else "."

@@ -3,9 +3,10 @@
 from dataclasses import dataclass
 from itertools import accumulate
 
+from torchprof.analysis import watched
 from torchprof.analysis.memory import gpu_capacity_bytes
 from torchprof.analysis.replay import UNEVEN_STEPS
-from torchprof.analysis.report.model import SMALLEST_SHARE, Report
+from torchprof.analysis.report.model import LOWER_PEAK, SMALLEST_SHARE, Report
 from torchprof.analysis.report.section import Section
 from torchprof.analysis.run_time import per_second
 from torchprof.analysis.step_kinds import work_ns
@@ -92,6 +93,23 @@ def _without_unit_of(other: str, figure: str) -> str:
     return figure.removesuffix(f" {other.partition(' ')[2]}")
 
 
+def _peak(report: Report) -> str:
+    """Between sampling's windows only the bytes at the steps' ends are known."""
+    unrecorded = watched.most_gpu_bytes(report.with_peak)
+    is_higher = (1 - LOWER_PEAK) * unrecorded > report.peak_bytes
+    if not report.peak_bytes and not is_higher:
+        return ""
+    peak, capacity = size(report.peak_bytes or unrecorded), gpu_capacity_bytes(report.with_peak)
+    if capacity:
+        peak = f"{_without_unit_of(size(capacity), peak)} of {size(capacity)}"
+    if not report.peak_bytes:
+        return f"Peak at least {peak}"
+    if is_higher:
+        return f"Peak {peak} (over {size(unrecorded)} unrecorded)"
+    steady = report.steady_peak_bytes
+    return f"Peak {peak}" + (f" (steady {size(steady)})" if steady else "")
+
+
 def _between_steps(report: Report) -> str:
     """An inference step ends with its call, but the work up to the next is summed with it."""
     total = report.snapshot.total
@@ -123,25 +141,20 @@ def headline(report: Report) -> Section:
             recorded = f"{source}; recorded {median} ({spread})."
     if gpu:
         pieces.append(f"GPU busy {percent(gpu.busy_pct)}")
-    if report.peak_bytes:
-        peak, capacity = size(report.peak_bytes), gpu_capacity_bytes(report.with_peak)
-        if capacity:
-            peak = f"{_without_unit_of(size(capacity), peak)} of {size(capacity)}"
-        steady = report.steady_peak_bytes
-        pieces.append(f"Peak {peak}" + (f" (steady {size(steady)})" if steady else ""))
+    pieces += filter(None, [_peak(report)])
 
     each = {n: report.per_step(getattr(summary, n)) for n in ("op_calls", "kernels", "flops")}
-    counts = {"operators": each["op_calls"], "kernels": each["kernels"] or None}
-    work = [f"{count(amount)} {noun}" for noun, amount in counts.items() if amount is not None]
+    counts = {"operator": each["op_calls"], "kernel": each["kernels"] or None}
+    work = [f"{count(n)} {noun}{'s' * (n != 1)}" for noun, n in counts.items() if n is not None]
     if summary.flops:
         work.append(metric(each["flops"], "FLOP"))
-    speedup = true.recorded_us / true.step_us if own else 1
-    used_pct = summary.flops_utilization_pct and summary.flops_utilization_pct * speedup
+    used_pct = summary.flops_utilization_pct and summary.flops_utilization_pct * true.slowdown
     if used_pct is not None:
         work[-1] += f" ({percent(used_pct)} of the GPU's peak rate)"
     has_steps = summary.recorded_steps > 0
     work *= has_steps or not summary.steps  # unknown where they were only timed
-    rates = per_second(report.snapshot, report.kind)
+    measured = per_second(report.snapshot, report.kind)
+    rates = {unit: rate and rate * true.speedup for unit, rate in measured.items()}
     rates_line = ", ".join(f"{count(round(r) if r > 99 else r)} {u}" for u, r in rates.items() if r)
     rates_line *= report.kind != DECODE  # the line about generation has it
     work_line = f"{'Per step' if has_steps else 'In all'}: {', '.join(work)}" if work else ""

@@ -117,8 +117,7 @@ class Report:
         """Its `overhead_pct` agrees with the headline. Sampling keeps its own account."""
         if quality.overhead_pct is None or self.run.sampling or not self.true.can_replay:
             return quality
-        true = self.true
-        return replace(quality, overhead_pct=max(100 * (true.recorded_us / true.step_us - 1), 0))
+        return replace(quality, overhead_pct=max(100 * (self.true.slowdown - 1), 0))
 
     @cached_property
     def true(self) -> TrueTime:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from torchprof.analysis.functions import Owner
+from torchprof.analysis.functions import Owner, waits_for_gpu
 from torchprof.analysis.python_time import PythonTime
 from torchprof.analysis.report.model import Report
 from torchprof.analysis.report.section import Entries, Entry, Section
@@ -48,10 +48,10 @@ def _function(owner: Owner, time: PythonTime, step_us: float) -> FunctionTime:
     )
 
 
-def _doing(function: FunctionTime) -> str:
-    if function.name.endswith("synchronize") and "/torch/" in function.where:
+def _doing(owner: Owner) -> str:
+    if waits_for_gpu(owner.code):
         return "waiting for the GPU"
-    return STATE_WORDS[next(iter(function.by_state_us))]
+    return STATE_WORDS[owner.by_state.most_common(1)[0][0]]
 
 
 def python(report: Report) -> Section:
@@ -65,11 +65,11 @@ def python(report: Report) -> Section:
     least_pct = 0 if report.top else 100 * SMALLEST_SHARE
     entries = [
         Entry(
-            f"{one.name} ({one.phase}, {_doing(one)})",
+            f"{one.name} ({one.phase}, {_doing(owner)})",
             one.where,
             f"{duration(one.time_us)} {percent(one.share_pct):>4}",
         )
-        for one in found[: report.top or LINES]
+        for one, owner in zip(found[: report.top or LINES], owners, strict=False)
         if one.share_pct >= least_pct and one.samples >= FEWEST_SAMPLES
     ]
     per_step = ", per step" * bool(report.summary.steps)
