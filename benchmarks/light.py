@@ -1,14 +1,17 @@
 """What the light level costs, against the same steps with no profiler at all.
 
 Two processes take turns, step by step, so that both meet the host at the same speed. One is watched
-for a while and then the other, which cancels what differs between them. A step of 10 ms gives the
-cost end to end. For a finer figure a tiny step is timed alone, and 10 ms of other work before each
-leave the caches as cold as a real step would.
+for a while and then the other, which cancels what differs between them. On a GPU one process is
+watched in every other block of steps, since an event makes the card switch processes sooner.
+
+A step of 10 ms gives the cost end to end. For a finer figure a tiny step is timed alone, and 10 ms
+of other work before each leave the caches as cold as a real step would.
 
     python -m benchmarks.light [--device cuda] [--seconds 240]
 """
 
 import argparse
+import importlib
 import math
 import multiprocessing
 import os
@@ -28,7 +31,7 @@ from torchprof.record.recorder import Mode, Settings
 from torchprof.record.session import Session
 
 STEP_S, LIMIT_PCT = 0.01, 0.3
-SETTLING_STEPS, BLOCK_STEPS = 5, 100
+SETTLING_STEPS, BLOCK_STEPS = 3, {"cpu": 100, "cuda": 20}
 CLUTTER = np.ones(1 << 20)
 
 
@@ -124,19 +127,24 @@ def ask(pipe: Connection, *message: object) -> Any:
     return pipe.recv()
 
 
-def block_us(pipes: list[Connection], watched: int) -> tuple[float, float]:
-    """The mean steps of the watched process and of the other."""
+def block_us(pipes: list[Connection], watched: int, steps: int) -> list[float]:
+    """The mean step of each process, while one of them or none is watched."""
     for number, pipe in enumerate(pipes):
         ask(pipe, "watch", number == watched)
-    rounds = SETTLING_STEPS + BLOCK_STEPS
-    times = np.array([[ask(pipe, "take_step") for pipe in pipes] for _ in range(rounds)])
-    means = 1e6 * times[SETTLING_STEPS:].mean(0)
-    return means[watched], means[1 - watched]
+    times = [[ask(pipe, "take_step") for pipe in pipes] for _ in range(SETTLING_STEPS + steps)]
+    return list(1e6 * np.mean(times[SETTLING_STEPS:], 0))
+
+
+def pair_us(pipes: list[Connection], steps: int, first: int) -> tuple[float, float]:
+    """The mean steps with and without the light level."""
+    means = {watched: block_us(pipes, watched, steps) for watched in (first, 1 - first)}
+    numbers = range(len(pipes))
+    return np.mean([means[n][n] for n in numbers]), np.mean([means[1 - n][n] for n in numbers])
 
 
 def compare(device: str, tiny: bool, seconds: float) -> None:
     pipes, core = [], max(os.sched_getaffinity(0))
-    for _ in range(2):
+    for _ in range(1 if device == "cuda" else 2):
         ours, theirs = multiprocessing.Pipe()
         multiprocessing.get_context("fork").Process(target=serve, args=(theirs,)).start()
         pipes.append(ours)
@@ -144,9 +152,10 @@ def compare(device: str, tiny: bool, seconds: float) -> None:
     for pipe in pipes:
         ask(pipe, "build", device, *sizes, other_work if tiny else int)
         ask(pipe, "pin", core)
+    pair_us(pipes, BLOCK_STEPS[device], 0)  # a first start loads the bridge and NVML
     pairs, deadline = [], time.monotonic() + seconds
     while len(pairs) < 3 or time.monotonic() < deadline:
-        pairs.append(np.mean([block_us(pipes, watched) for watched in (0, 1)], 0))
+        pairs.append(pair_us(pipes, BLOCK_STEPS[device], len(pairs) % 2))
     added, count = [on - off for on, off in pairs], len(pairs)
     # Student's t at 95%, to within 3% from 8 pairs on.
     error = (1.96 + 2.8 / (count - 1)) * statistics.stdev(added) / math.sqrt(count)
@@ -166,6 +175,7 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=240)
     options = parser.parse_args()
     print(f"The limit is {LIMIT_PCT}% of a step of 10 ms; intervals are of 95%.")
+    importlib.import_module("torch._dynamo")  # or each process's optimizer does
     for tiny in (False, True):
         compare(options.device, tiny, options.seconds / 2)
 

@@ -1,6 +1,7 @@
 import functools
 import itertools
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -12,7 +13,7 @@ from torch.utils.data import DataLoader
 from benchmarks import faults
 from benchmarks.faults import CPU_WORKLOADS, GPU_WORKLOADS, MODEL_WORKLOADS, Workload
 from tests.support import MIB, ROOT, by
-from torchprof import Profiler, load
+from torchprof import Profile, Profiler, load
 from torchprof.analysis.findings import review
 
 SAVED = ROOT / "tests/data/findings"
@@ -226,3 +227,11 @@ def test_findings_in_a_trace_of_torch_profilers(name, tmp_path):
             theirs.step()
     theirs.export_chrome_trace(str(tmp_path / "trace.json"))
     assert found(load(tmp_path / "trace.json"), name)
+
+
+def test_a_program_that_replays_graphs_is_not_told_to_try_them():
+    snapshot = faulty_profile("launch-bound")._snapshot
+    assert "reduce-overhead" in found(Profile(snapshot), "launch-bound").fix
+    strings = [text.replace("cuLaunchKernel", "cuGraphLaunch") for text in snapshot.strings]
+    finding = found(Profile(replace(snapshot, strings=tuple(strings))), "launch-bound")
+    assert "already" in finding.fix and "reduce-overhead" not in finding.fix

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 import torchprof
+from tests.api.sampled import run_until
 from tests.support import by
 from torchprof import Profiler, profile_model
 from torchprof.cli import main
@@ -145,3 +146,19 @@ def test_control_steps_that_are_slower_than_the_recorded_ones_are_not_believed()
             profiler.step()
     assert not profiler.profile.unprofiled.measured
     assert profiler.profile.unprofiled.step_time_us < 30_000
+
+
+@pytest.mark.filterwarnings("ignore:.*max_overhead_pct")
+def test_a_sampled_runs_throughput_leaves_out_its_warm_up():
+    model, pauses = nn.Linear(2, 2), iter([1.5])
+
+    def step():
+        model(torch.ones(8, 2))
+        time.sleep(next(pauses, 0.01))
+
+    with Profiler(max_overhead_pct=50) as profiler:
+        run_until(profiler, step, windows=1)
+    profile = profiler.profile
+    rate = profile.to_dict()["report"]["throughput"]["samples_per_s"]
+    assert rate == pytest.approx(8e6 / profile.unprofiled.step_time_us, rel=0.3)
+    assert profile.step_kinds[0].steps == profile.summary.steps

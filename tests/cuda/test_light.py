@@ -199,3 +199,22 @@ def test_an_unrecorded_inference_step_lasts_until_its_gpu_work_is_done(library, 
     assert kind.p50_us == pytest.approx(1000 * gpu_ms, rel=0.25)
     assert profile.run_time_us["inference"] >= 0.9 * 60 * 1000 * gpu_ms
     assert kind.samples_per_s <= 1.1 * 4 * 1000 / gpu_ms
+
+
+@pytest.mark.parametrize("prompts", [1, 2])
+@isolated
+def test_a_prefill_that_is_the_runs_first_call_is_not_judged(library, prompts):
+    gpu, model = StandIn(library), nn.Embedding(4, 2)
+
+    def launch_slowly(*_):
+        for _ in range(4):
+            gpu.launch(1000)
+            time.sleep(0.002)
+
+    model.register_forward_hook(launch_slowly)
+    with Profiler() as profiler, torch.no_grad():
+        for length in [16, 1, 1, 1] * prompts:
+            model(torch.ones(1, length, dtype=torch.long))
+    report = profiler.profile._report
+    assert [other.is_first_call for other in report.others] == [prompts == 1]
+    assert ("token (with warm-up)" in " ".join(str(profiler.profile).split())) == (prompts == 1)

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from torchprof import _core
-from torchprof.analysis import idle, overhead
+from torchprof.analysis import idle, overhead, watched
 from torchprof.analysis.replay import UNEVEN_STEPS, Cost, Replay, is_outlier, replay_of
 from torchprof.analysis.segments import Segment, segments
 from torchprof.data.cached import cached_property
@@ -47,6 +47,8 @@ def typical_ns(lengths: Integers) -> float:
 def _unrecorded_ns(snapshot: Snapshot) -> Integers:
     times, control = snapshot.step_times, snapshot.control_steps
     if len(times):
+        if snapshot.sampling:  # its warm-up came before the first window
+            times = times[times["index"] >= watched.first_steady_index(snapshot)]
         return lengths_ns(times[~np.isin(times["index"], snapshot.steps["index"])])
     return np.array(control.get(snapshot.total.kind, control.get("", ())), np.int64)
 

@@ -8,6 +8,7 @@ import msgspec
 import numpy as np
 
 from torchprof import _core
+from torchprof.analysis import watched
 from torchprof.analysis.step_kinds import (
     is_mostly_outside_steps,
     kind_totals,
@@ -139,14 +140,19 @@ def _totals_of_rest(kind: Snapshot, rest: Snapshot) -> RunSteps:
     ((name, totals),) = kind_totals(kind).items()
     count = sum(p.steps for p in kind.parts) - sum(p.steps for p in rest.parts)
     gone = kind.steps[~np.isin(kind.steps["index"], rest.steps["index"])]
+    if kind.sampling and kind.light and not count:  # its warm-up came before the first window
+        gone = watched.of_kind(kind, kind.light.steps, name)
+        gone = gone[gone["index"] < watched.first_steady_index(kind)][: totals.steps - 1]
+        count = len(gone)
+    # Those that have left the list count as mean steps.
+    less = [sum_ * count // totals.steps for sum_ in msgspec.structs.astuple(totals)]
     if count and len(gone) == count:
         steps_ns = int(lengths_ns(gone).sum())
         paused_ns = int(gone["compile_ns"].sum() + np.maximum(gone["saving_ns"], 0).sum())
-        samples, tokens = (int(np.maximum(gone[c], 0).sum()) for c in ("samples", "tokens"))
         own_share = min(totals.own_ns / max(totals.steps_ns - paused_ns, 1), 1)
-        less = [count, steps_ns, round((steps_ns - paused_ns) * own_share), samples, tokens]
-    else:  # they have left the list, so they count as mean steps
-        less = [sum_ * count // totals.steps for sum_ in msgspec.structs.astuple(totals)]
+        less[1:3] = steps_ns, round((steps_ns - paused_ns) * own_share)
+        if "samples" in (gone.dtype.names or ()):
+            less[3:] = (int(np.maximum(gone[c], 0).sum()) for c in ("samples", "tokens"))
     sums = zip(msgspec.structs.astuple(totals), less, strict=True)
     totals = KindTotals(*(max(0, whole - part) for whole, part in sums))
     return RunSteps({name: totals}, totals.own_ns)

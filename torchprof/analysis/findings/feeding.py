@@ -1,6 +1,7 @@
 """Checks on how the host keeps the GPU fed."""
 
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 
@@ -11,7 +12,7 @@ from torchprof.analysis.idle import CAUSES, Idle
 from torchprof.analysis.module_tree import folded
 from torchprof.analysis.replay import Change, Replay
 from torchprof.analysis.segments import nearest
-from torchprof.data.table import Kind
+from torchprof.data.table import PHASES, Kind
 from torchprof.data.timeline import attribute
 from torchprof.data.units import count, duration, percent, plural, size
 
@@ -128,11 +129,16 @@ def launch_bound(context: FindingContext) -> Proposal | None:
     )
     if not (replay := context.true.replay):
         return Proposal(finding, None)
-    # A graph has the model's work, or without a model all operators'.
+    # A graph has the model's work, or else all operators'.
     captured = in_model(replay)
-    if not captured.any():
-        captured = nearest(replay.callers, replay.events["kind"] == Kind.OP) >= 0
-        captured |= replay.events["kind"] == Kind.PROCESS
+    has_graphs = bool(replay.graph_launches.any())
+    if has_graphs:
+        fix = "It replays CUDA graphs already. Capture the whole step in one, with torch.cuda.graph"
+        finding = replace(finding, fix=f"{fix}, or use a larger batch.")
+    if has_graphs or not captured.any():
+        captured |= nearest(replay.callers, replay.events["kind"] == Kind.OP) >= 0
+        captured |= (replay.events["kind"] == Kind.PROCESS) & (not has_graphs)
+        captured &= ~(has_graphs & (replay.events["phase"] == PHASES.index("data")))
     host = np.where(captured & ~replay.graph_launches, GRAPH_HOST_TIME, 1)
     gaps = np.where(np.append(captured, False)[replay.callers], 0.0, 1.0)
     return Proposal(finding, replay.unchanged._replace(host=host, gaps=gaps))

@@ -14,7 +14,7 @@ from torchprof.data.units import size
 MIB = 1 << 20
 PARTS = 5  # of the run; the least memory must rise from each to the next
 EVENNESS = 0.4  # of the mean rise, for each of them: a heap that settles rises less and less
-LEAST_BYTES = 32 * MIB
+LEAST_BYTES, LARGE_BYTES = 32 * MIB, MIB // 8
 STEPS_TO_FILL_THE_HEAP = 1000  # until then, a leak may use memory that is free but resident
 # What the profiler itself may add: its lists and timeline, each node, and each window on a GPU.
 OWN_BYTES, NODE_BYTES, WINDOW_BYTES = 16 * MIB, 400, MIB // 2
@@ -71,7 +71,10 @@ def _resident(context: FindingContext, periods: Rows) -> Finding | None:
     sees_tensors = context.run.detail.memory and not snapshot.unrecorded_steps
     if total and sees_tensors and len(steps) >= PARTS:
         first, *_, last = (int(part.min()) for part in np.array_split(steps["cpu_bytes"], PARTS))
-        unexplained = max(0, 1 - max(last - first, 0) / total)
+        explained = max(last - first, 0)
+        if explained > LARGE_BYTES * len(steps):  # malloc may keep each copy of a growing tensor
+            explained = max(explained, int(np.maximum(steps["cpu_bytes"] - first, 0).sum()))
+        unexplained = max(0, 1 - explained / total)
         total, per_step = total * unexplained, per_step * unexplained
     windows = snapshot.sampling.windows if snapshot.sampling and context.run.gpus else 0
     own_bytes = OWN_BYTES + NODE_BYTES * len(context.table) + WINDOW_BYTES * windows

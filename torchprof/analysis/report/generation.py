@@ -9,14 +9,15 @@ from torchprof.data.units import count, duration, number
 
 
 def generation(report: Report) -> Section:
-    kinds = {one.kind: one.true for one in (report, *report.others)}
-    slowdowns = (kinds[kind].slowdown if kind in kinds else 1 for kind in (PREFILL, DECODE))
+    kinds = {one.kind: one for one in (report, *report.others)}
+    slowdowns = (kinds[kind].true.slowdown if kind in kinds else 1 for kind in (PREFILL, DECODE))
     found = passes.generation(report.steady, *slowdowns)
     if found is None:
         return Section(figures={"language_model": None})
     rate = per_second(report.steady, DECODE)["tokens"]
-    rate = rate * kinds[DECODE].speedup if rate and DECODE in kinds else rate
-    first = f"{duration(found.prefill_us)} to the first token, then " if found.prefills else ""
+    rate = rate * kinds[DECODE].true.speedup if rate and DECODE in kinds else rate
+    cold = " (with warm-up)" * (PREFILL in kinds and kinds[PREFILL].is_first_call)
+    first = f"{duration(found.prefill_us)} to the first token{cold}, then " * bool(found.prefills)
     text = f"Generation: {first}{duration(found.token_us)} a token"
     text += f", or {number(rate)} tokens a second over all sequences." if rate else "."
     if by_context := found.by_context:

@@ -137,6 +137,8 @@ class Report:
             weight = times.get(report.kind, all_ns) / all_ns
             for one in report.review.findings:
                 share = report.review.share(one)
+                if one.saves_us and report is not self and report.is_first_call:
+                    continue
                 if report is self or (share if one.saves_us else 1) * weight >= SMALLEST_SHARE:
                     ranked.append((share * weight, one, share))
         found: dict[tuple[str, str | None], tuple[Finding, float]] = {}
@@ -145,6 +147,12 @@ class Report:
             where = (finding.where or "").rpartition(" in ")[2] if finding.saves_us else None
             found.setdefault((finding.id, where), (finding, share))
         return list(found.values())
+
+    @property
+    def is_first_call(self) -> bool:
+        """Its one step was the run's first on a GPU, which mostly loads kernels and libraries."""
+        is_cold = self.on_gpu and not self.run.run.warmed_up and not self.true.is_trace
+        return is_cold and self.snapshot.steps["index"].tolist() == [0]
 
     @cached_property
     def slow_steps(self) -> list[SlowStep]:
