@@ -112,7 +112,10 @@ def decoding(model: nn.Module, prompt: torch.Tensor) -> Step:
 
 
 def llama_decode() -> Step:
-    return decoding(llama().eval(), torch.randint(32000, (1, 16), device="cuda"))
+    step = decoding(llama().eval(), torch.randint(32000, (1, 16), device="cuda"))
+    for _ in range(65):  # cuDNN plans its attention anew for each length, in about 35 ms
+        step()
+    return step
 
 
 def tiny_adds() -> Step:

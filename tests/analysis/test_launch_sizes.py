@@ -79,3 +79,8 @@ def test_a_few_blocks_that_keep_the_memory_busy_are_no_fault(tmp_path):
     assert small_grid(profile_of(tmp_path, kernel, dims=[[1 << 20]]))
     # 2 GiB in 900 us is 71% of the card's 3,350 GB/s.
     assert not small_grid(profile_of(tmp_path, kernel, dims=[[1 << 28]]))
+
+
+def test_a_batch_norms_block_for_each_channel_is_no_small_grid(tmp_path):
+    kernel = ("void cudnn::bn_bw_1C11_kernel_new<float>(float)", 0, 880, {"grid": [33, 1, 1]})
+    assert not small_grid(profile_of(tmp_path, kernel))

@@ -122,7 +122,7 @@ def test_throughput_is_that_of_the_headlines_step():
             profiler.step()
     profile = profiler.profile
     rate = profile.to_dict()["report"]["throughput"]["samples_per_s"]
-    assert rate == pytest.approx(8e6 / profile.unprofiled.step_time_us, rel=0.35)
+    assert rate == pytest.approx(8e6 / profile.unprofiled.step_time_us, rel=0.25)
     assert rate > 1.5 * profile.step_kinds[0].samples_per_s
 
 

@@ -11,6 +11,7 @@ from torchprof import _core
 from torchprof.analysis import idle, overhead, watched
 from torchprof.analysis.replay import UNEVEN_STEPS, Cost, Replay, is_outlier, replay_of
 from torchprof.analysis.segments import Segment, segments
+from torchprof.analysis.step_kinds import kind_totals
 from torchprof.data.cached import cached_property
 from torchprof.data.snapshot import Snapshot
 from torchprof.data.steps import lengths_ns
@@ -120,9 +121,12 @@ class TrueTime:
     def speedup(self) -> float:
         """How many times faster all its steps, recorded or not, run without the profiler."""
         snapshot, recorded = self.snapshot, self.snapshot.total.steps
-        ratio = self.slowdown if len(snapshot.steps) else 1
-        if self.gpu_bound_us:
-            ratio = min(ratio, float(lengths_ns(snapshot.steps).mean()) / 1e3 / self.gpu_bound_us)
+        if not (mean_ns := float(lengths_ns(snapshot.steps).sum()) / max(len(snapshot.steps), 1)):
+            return 1
+        ratio = min(self.slowdown, mean_ns / (1e3 * self.gpu_bound_us or 1))
+        totals = kind_totals(snapshot).get(snapshot.total.kind)
+        if snapshot.control_steps and snapshot.unrecorded_steps and totals:
+            return ratio * totals.steps_ns / totals.steps / mean_ns or 1  # those have our restarts
         return 1 + (ratio - 1) * recorded / max(recorded + snapshot.unrecorded_steps, 1) or 1
 
     @cached_property

@@ -53,6 +53,8 @@ class FindingContext:
         least_us = self.true.gpu_bound_us
         self.step_us = max(self.step_us, least_us)
         self.true_step_us = max(self.step_us / self.true.slowdown, least_us)
+        if snapshot.sampling:  # a window's first step is short, since the GPU has caught up
+            self.true_step_us = max(self.true_step_us, self.true.step_us)
         self.memory = snapshot.total.memory.get(snapshot.main_device)
         self.peak_bytes = self.memory.peak_bytes if self.memory else 0
         self.whole_bytes: dict[str, int] = {}  # for a check on other memory than that to fill

@@ -26,8 +26,9 @@ def _blocks(context: FindingContext) -> Amounts:
     blocks = np.array([launch.blocks if launch else 0 for launch in launches], float)[inverse]
     names = np.unique(context.table["name"][blocks > 0]).tolist()
     collectives = [name for name in names if _core.is_collective_kernel(context.strings[name])]
-    waits = np.isin(context.table["name"], collectives) | context.named("spin_kernel", Kind.KERNEL)
-    return np.where(waits, 0, blocks)
+    # cuDNN's batch norms take a block for each channel, whatever the batch. See memory-format.
+    fixed = context.named("spin_kernel|bn_(fw|bw)\\w*_1C11", Kind.KERNEL)
+    return np.where(fixed | np.isin(context.table["name"], collectives), 0, blocks)
 
 
 def _memory_share(context: FindingContext, peak: float) -> Amounts:
