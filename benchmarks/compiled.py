@@ -6,7 +6,8 @@ Compiles vary by more than our part of them, so that part is also timed by itsel
 """
 
 import argparse
-import hashlib
+import difflib
+import itertools
 import json
 import os
 import statistics
@@ -30,6 +31,7 @@ from torchprof.record.inductor import graphs, origins, places
 from torchprof.record.sources.compiled_graphs import CompiledGraphs
 
 UNTIMED_STEPS, TIMED_STEPS = 10, 10  # in a turn
+SHOWN_LINES = 40  # of wrappers that differ
 
 
 def gpt2_inference(layers: int) -> loads.Step:
@@ -103,6 +105,8 @@ def time_own_part(spent: list[float]) -> None:
 def compile_once(load: str, layers: int, recorded: bool) -> dict[str, Any]:
     from torch._inductor.codecache import PyCodeCache
 
+    # Otherwise Inductor times each product with and without padding, and noise chooses the code.
+    torch._inductor.config.force_shape_pad = True
     step, own = LOADS[load](layers), list[float]()
     time_own_part(own)
     with Profiler():  # its first start is no part of compiling
@@ -117,7 +121,7 @@ def compile_once(load: str, layers: int, recorded: bool) -> dict[str, Any]:
         assert graphs._wrappers, "the recording did not see inside"
     folder = os.environ["TORCHINDUCTOR_CACHE_DIR"]  # which a GPU's wrapper names in comments
     texts = [open(m.__file__).read().replace(folder, "") for m in PyCodeCache.modules]  # noqa: PTH123, SIM115
-    wrappers = [hashlib.sha256(t.encode()).hexdigest() for t in texts if "def call(" in t]
+    wrappers = "".join(text for text in texts if "def call(" in text).splitlines()
     return {"seconds": seconds, "own_seconds": sum(own), "wrappers": wrappers}
 
 
@@ -139,13 +143,16 @@ def compile_pairs(load: str, layers: int, pairs: int) -> list[Target]:
         print(
             f"{load}: compiled in {plain['seconds']:.1f} s, recorded in {recorded['seconds']:.1f} s"
         )
+        differences = difflib.unified_diff(plain["wrappers"], recorded["wrappers"], n=0)
+        for line in itertools.islice(differences, SHOWN_LINES):
+            print(line[:200])
     ratio = statistics.median(recorded["seconds"] / plain["seconds"] for plain, recorded in runs)
     own = statistics.median(100 * run["own_seconds"] / run["seconds"] for _, run in runs)
     same = all(plain["wrappers"] == recorded["wrappers"] != [] for plain, recorded in runs)
     return [
         Target(f"{load}: compile, % longer", 100 * (ratio - 1), at_most=5),
         Target(f"{load}: our part of the compile, %", own, at_most=5),
-        Target(f"{load}: the wrappers' hashes are equal", same, at_least=1),
+        Target(f"{load}: the wrappers are equal", same, at_least=1),
     ]
 
 
