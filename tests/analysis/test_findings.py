@@ -15,6 +15,7 @@ from benchmarks.faults import CPU_WORKLOADS, GPU_WORKLOADS, MODEL_WORKLOADS, Wor
 from tests.support import MIB, ROOT, by
 from torchprof import Profile, Profiler, load
 from torchprof.analysis.findings import review
+from torchprof.analysis.functions import is_library
 
 SAVED = ROOT / "tests/data/findings"
 
@@ -235,3 +236,8 @@ def test_a_program_that_replays_graphs_is_not_told_to_try_them():
     strings = [text.replace("cuLaunchKernel", "cuGraphLaunch") for text in snapshot.strings]
     finding = found(Profile(replace(snapshot, strings=tuple(strings))), "launch-bound")
     assert "already" in finding.fix and "reduce-overhead" not in finding.fix
+
+
+def test_what_inductor_generates_is_no_function_of_the_programs():
+    assert is_library("/cache/57/c57b7cnfdvl2q4xc4vfoxyzr2jgetgs4tpfrzzzbuztyysq7q4t7.py")
+    assert not is_library("/project/collate.py")

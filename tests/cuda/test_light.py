@@ -218,3 +218,19 @@ def test_a_prefill_that_is_the_runs_first_call_is_not_judged(library, prompts):
     report = profiler.profile._report
     assert [other.is_first_call for other in report.others] == [prompts == 1]
     assert ("token (with warm-up)" in " ".join(str(profiler.profile).split())) == (prompts == 1)
+
+
+@isolated
+def test_an_inference_steps_energy_is_that_of_its_time_on_the_gpu(library):
+    gpu, model = with_sensors(library, Card()), nn.Linear(2, 2)
+    model.register_forward_hook(lambda *_: launch(gpu, 20))
+    session = JobSession(Settings("idle", Detail(gpu=True)), idle=True, describe=dict)
+    session.start(session.settings, None)
+    with torch.no_grad():
+        for _ in range(40):
+            model(torch.ones(4, 2))
+            wait_for(gpu)
+    session.stop()
+    report = Profile(session.read()).to_dict()["report"]
+    assert report["sensors"]["energy_per_step_j"] == pytest.approx(300 * 0.02, rel=0.3)
+    assert set(report["checks"]["not_checked"].values()) == {"no step was recorded"}

@@ -19,6 +19,7 @@ MODEL_PHASES = [PHASES.index(phase) for phase in ("forward", "backward", "optimi
 _LIBRARY = re.compile(
     r"/(site|dist)-packages/|/lib(64)?/python3|^<frozen |/bin/[^/.]*$"
     r"|/torchprof/(api|cli|integrations|record|__main__)\b"
+    r"|/c[a-z2-7]{51}\.py$"  # what Inductor generates
 )
 _UNNAMED = re.compile(r"<(genexpr|lambda|\w+comp)>$")
 

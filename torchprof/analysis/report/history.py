@@ -4,6 +4,7 @@ from torchprof.analysis import history, sensors, watched
 from torchprof.analysis.history import Shift
 from torchprof.analysis.report.model import Report
 from torchprof.analysis.report.section import Section
+from torchprof.analysis.step_kinds import kind_totals
 from torchprof.data.units import count, duration, metric, percent
 
 
@@ -37,10 +38,11 @@ def shifts(report: Report) -> Section:
 
 
 def card(report: Report) -> Section:
-    found, periods = sensors.during_steps(report.snapshot), watched.steady_periods(report.snapshot)
-    step_j = None
-    if found.power_w and len(periods):
-        step_j = found.power_w * float(periods["wall_ns"].sum() / periods["steps"].sum()) / 1e9
+    snapshot, step_j = report.snapshot, None
+    found = sensors.during_steps(snapshot)
+    # A kind's own time has the GPU work that its calls left behind, and overlapping steps share it.
+    if found.power_w and (totals := kind_totals(snapshot).get(watched.only_kind(snapshot) or "")):
+        step_j = found.power_w * totals.own_ns / totals.steps / 1e9
     pieces = []
     if found.power_w:
         pieces.append(
