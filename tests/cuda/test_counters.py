@@ -186,11 +186,13 @@ def test_the_interval_is_shorter_while_most_kernels_are_tiny(pm_library):
     with Profiler(counters=True) as profiler:
         while card.pm.interval_ns != options.short_interval_ns:
             card.run(step, 5)
-        while by(profiler.profile, "kernel")["product"].tensor_active_pct is None:
+        while any(
+            (kernels := by(profiler.profile, "kernel"))[name].tensor_active_pct is None
+            for name in ("product", "stream")
+        ):
             card.run(step, 10)
         while card.pm.interval_ns != options.interval_ns:
             card.run(lambda: card.kernel("long", MS, PRODUCT), 20)
-    kernels = by(profiler.profile, "kernel")
     assert kernels["product"].tensor_active_pct == pytest.approx(90, abs=10)
     assert kernels["stream"].tensor_active_pct == pytest.approx(0, abs=10)
 
