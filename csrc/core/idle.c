@@ -222,6 +222,18 @@ static void skip_to(arrears *debt, int64_t time) {
     }
 }
 
+/* The gaps between an allocator's last wait and the window have paid for it, or for some of it. */
+static void settle_earlier_allocation(search *state, int64_t time) {
+    const series *waits = &state->allocator.waits;
+    if (waits->count && waits->spans[waits->next].end <= time) {
+        arrears synchronisation = state->synchronisation;
+        size_t count = state->out->count;
+        sweep(state, (tp_interval){waits->spans[waits->next].start, time});
+        state->synchronisation = synchronisation;
+        state->out->count = count;
+    }
+}
+
 bool tp_find_gaps(const tp_event *events, const uint8_t *stalls, size_t count, int device,
                   tp_interval window, tp_gaps *gaps) {
     search state = {.events = events, .stalls = stalls, .device = device, .out = gaps};
@@ -229,6 +241,7 @@ bool tp_find_gaps(const tp_event *events, const uint8_t *stalls, size_t count, i
     sort_out_host(&state);
     skip_to(&state.synchronisation, window.start);
     skip_to(&state.allocator, window.start);
+    settle_earlier_allocation(&state, window.start);
     sweep(&state, window);
     tp_map_free(&state.launches);
     tp_map_free(&state.launching_threads);

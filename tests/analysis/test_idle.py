@@ -118,3 +118,11 @@ def test_callers_follow_each_threads_nesting_and_launches():
     timeline.kernel(12, 70, 80).add("later", 20, 60, Kind.OP)
     callers = _core.find_callers(np.array(timeline.rows, EVENT))
     assert np.frombuffer(callers, np.int64).tolist() == [1, 2, -1, -1, 0, 4, -1]
+
+
+@pytest.mark.parametrize(("busy_until", "charged"), [(10, 0), (700, 400)])
+def test_an_earlier_allocation_is_not_charged_twice(busy_until, charged):
+    """It takes 900, and the GPU pays for that with its first 900 of idle time."""
+    timeline = Timeline().kernel(0, 5, busy_until).add("cudaMalloc", 100, 1000, Kind.LAUNCH)
+    timeline.kernel(1000, 1000, 1100).kernel(1490, 1500, 1600)
+    assert timeline.idle(1100, 1600)["allocation"] == charged

@@ -5,20 +5,23 @@ A launch takes 1 us, and its kernel starts 3 us after it, or 2 us after the one 
 
 import math
 import random
+from dataclasses import replace
 
+import msgspec
 import numpy as np
 import pytest
 
 from tests.data import traces
 from tests.data.traces import gpu_work, module, op, span
-from torchprof import _core, load
-from torchprof.analysis.idle import _time_within, of_replay
+from torchprof import Profile, _core, load
+from torchprof.analysis.idle import _time_within, of_replay, of_typical_step
 from torchprof.analysis.replay import PATH_PART, Cost
 from torchprof.analysis.unprofiled import TrueTime
 from torchprof.data.table import Kind
 from torchprof.data.timeline import EVENT
 
 STEPS = 4
+LOADING = "enumerate(DataLoader)#_MultiProcessingDataLoaderIter.__next__"
 
 
 def kernel(name, at, start, length, **options):
@@ -297,8 +300,30 @@ def test_idle_time_is_of_the_headlines_step_where_one_step_stands_out(tmp_path):
         events += kernel("gemm", start + 10, start + 14, 300)
         start += length
     snapshot = load(traces.write(tmp_path / "trace.json", events))._snapshot
-    idle = of_replay(TrueTime(snapshot).replay)
+    replay = TrueTime(snapshot).replay
+    mean = of_replay(replay)
+    assert mean.total_us == pytest.approx(700 + 8000 / 12)
+    idle = of_typical_step(replay, mean)
     assert (idle.step_us, idle.total_us) == pytest.approx((1000, 700))
+
+
+def test_a_rare_wait_for_data_is_a_finding_and_not_the_typical_steps_limit(tmp_path):
+    events, start = [], 1000
+    for index, wait_us in enumerate([1] * 10 + [40_000] + [1] * 9):
+        events += [
+            span("user_annotation", f"ProfilerStep#{index}", start, 1000 + wait_us),
+            span("user_annotation", LOADING, start + 1, wait_us),
+            *kernel("gemm", start + wait_us + 10, start + wait_us + 14, 900),
+            wait(start + wait_us + 20, start + wait_us + 914),
+        ]
+        start += 1000 + wait_us
+    snapshot = load(traces.write(tmp_path / "trace.json", events))._snapshot
+    own = msgspec.structs.replace(snapshot.run, versions={"torchprof": "0.1.0"}, warmed_up=True)
+    profile = Profile(replace(snapshot, run=own))
+    assert next(iter(limits(profile))) == "gpu"
+    (finding,) = (one for one in profile.findings if one.id == "data-loading")
+    assert finding.saves_us > 900
+    assert 0.66 < profile._report.review.share(finding) < 0.8  # 40 of 60 ms, less our cost
 
 
 @pytest.mark.parametrize("seed", range(20))

@@ -1,7 +1,7 @@
 """Why the GPU had nothing to do."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -100,20 +100,25 @@ def _time_within(bounds: Integers, starts: Integers, ends: Integers) -> Integers
 
 
 def of_replay(replay: Replay) -> Idle | None:
-    """Of a typical step without the profiler, so the steps that stand out and the time between two
-    count for nothing. The gaps are all there are, with replayed times."""
+    """As it would be without the profiler. The gaps have replayed times."""
     if not replay.gpu_ns.any():
         return None
-    outcomes = replay.outcomes
-    typical = np.split(replay.typical, np.cumsum([len(one.bounds) for one in outcomes[:-1]]))
-    found, counted, covered_ns = [], [], 0
-    for outcome, chosen in zip(outcomes, typical, strict=True):
-        one, bounds = outcome.segment, outcome.bounds[chosen]
-        found.append(gaps(one.events, one.strings, one.start, one.end))
-        counted.append(own := found[-1].copy())
+    replayed = [outcome.segment for outcome in replay.outcomes]
+    found = [gaps(one.events, one.strings, one.start, one.end) for one in replayed]
+    steps = len(replay.recorded_ns)
+    step_us = replay.scale * replay.per_step_us(max(sum(s.end - s.start for s in replayed), 1))
+    causes = by_cause_us(np.concatenate(found), steps / replay.scale)
+    return Idle(causes, step_us, steps, list(zip(replay.segments, found, strict=True)))
+
+
+def of_typical_step(replay: Replay, mean: Idle) -> Idle:
+    """`mean` is the replay's. This lacks the steps that stand out, and the time between two."""
+    counted, covered_ns = [], 0
+    for outcome, (_, found) in zip(replay.outcomes, mean.segments, strict=True):
+        one, bounds = outcome.segment, outcome.typical_steps
+        counted.append(own := found.copy())
         own["end"] = own["start"] + _time_within(bounds, own["start"], own["end"])
         covered_ns += int(_time_within(bounds, *np.array([[one.start], [one.end]]))[0])
     steps = replay.typical.sum() / replay.scale
     causes = by_cause_us(np.concatenate(counted), steps)
-    every = list(zip(replay.segments, found, strict=True))
-    return Idle(causes, float(max(covered_ns, 1) / steps / 1e3), len(replay.recorded_ns), every)
+    return replace(mean, by_cause_us=causes, step_us=float(max(covered_ns, 1) / steps / 1e3))

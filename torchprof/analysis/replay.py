@@ -93,8 +93,9 @@ class Outcome:
     """One segment as it would have run."""
 
     segment: Segment  # with the replayed times
-    bounds: Integers  # the start and end of each of its steps, likewise
+    typical_steps: Integers  # the start and end of each, likewise
     critical_path: NDArray[np.void]
+    in_slow_step: NDArray[np.bool_]  # for each part of that path
 
 
 class Replay:
@@ -208,7 +209,10 @@ class Replay:
     def outcomes(self) -> list[Outcome]:
         found = []
         ran = self._run(self.unchanged, self.cost, detailed=True)
-        for segment, (times, events, path) in zip(self.segments, ran, strict=True):
+        typical = np.split(self.typical, np.cumsum([len(one) for one in self._bounds[:-1]]))
+        for segment, bounds, chosen, (times, events, path) in zip(
+            self.segments, self._bounds, typical, ran, strict=True
+        ):
             finished = np.frombuffer(times, np.int64)
             replayed = replace(
                 segment,
@@ -217,7 +221,10 @@ class Replay:
                 end=int(finished.max()),
             )
             parts = np.frombuffer(path, PATH_PART)[::-1]
-            found.append(Outcome(replayed, finished.reshape(-1, 2), parts))
+            slow = np.zeros(len(parts), bool)
+            for start, end in bounds[~chosen].tolist():
+                slow |= (parts["start"] >= start) & (parts["start"] < end)
+            found.append(Outcome(replayed, finished.reshape(-1, 2)[chosen], parts, slow))
         return found
 
 

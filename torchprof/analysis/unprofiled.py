@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from torchprof import _core
 from torchprof.analysis import idle, overhead, watched
+from torchprof.analysis.idle import Idle
 from torchprof.analysis.replay import UNEVEN_STEPS, Cost, Replay, is_outlier, replay_of
 from torchprof.analysis.segments import Segment, segments
 from torchprof.analysis.step_kinds import kind_totals
@@ -187,28 +188,35 @@ class TrueTime:
         return replay
 
     @cached_property
-    def idle(self) -> idle.Idle | None:
+    def idle(self) -> Idle | None:
         """Another profiler's trace stays as it was recorded."""
         if self.is_trace or self.replay is None:
             return idle.idle(self.snapshot, self.segments)
         return idle.of_replay(self.replay)
 
     @cached_property
+    def typical_idle(self) -> Idle | None:
+        """Of the headline's step. `idle` is the mean, which has rare stalls too."""
+        if self.is_trace or self.replay is None or self.idle is None:
+            return self.idle
+        return idle.of_typical_step(self.replay, self.idle)
+
+    @cached_property
     def unprofiled(self) -> Unprofiled | None:
         if self.step_us <= 0:
             return None
         busy_pct = min(self._busy_ns / (10 * self.step_us), 100) or None
-        busy_pct = self.idle.busy_pct if self.idle else busy_pct
+        busy_pct = self.typical_idle.busy_pct if self.typical_idle else busy_pct
         return Unprofiled(self.step_us, busy_pct, self._measured_us is not None)
 
     @cached_property
     def critical_path_pct(self) -> dict[Limit, float] | None:
-        """What the step's time waits for, largest first."""
+        """What a typical step's time waits for, largest first."""
         if self.replay is None:
             return None
         times = np.zeros(len(LIMITS))
         for segment, outcome in zip(self.replay.segments, self.replay.outcomes, strict=True):
-            path = outcome.critical_path
+            path = outcome.critical_path[~outcome.in_slow_step]
             times += np.bincount(limits_of(segment, path["owner"]), path["replayed_ns"], len(times))
         order = np.argsort(-times, kind="stable")
         return {LIMITS[i]: float(100 * times[i] / times.sum()) for i in order if times[i]} or None

@@ -1,7 +1,7 @@
 """Advice: each check is a pure function of a profile without its warm-up."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from torchprof.analysis.findings import (
     arithmetic,
@@ -78,16 +78,16 @@ class Review:
     true_step_us: float  # and without the profiler, which the shares are of
     peak_bytes: int
     whole_bytes: dict[str, int]  # by finding: what its bytes are a share of, if not that peak
+    replayed: set[str] = field(default_factory=set)  # they save of a typical step, as the plan does
 
     @property
     def idle(self) -> Idle | None:
-        return self.true.idle
+        return self.true.typical_idle
 
     def share(self, finding: Finding) -> float:
         """The share of the step that it should save, or else may; or else of the peak."""
-        time_us, step_us = finding.saves_us, self.true_step_us
-        if finding.expected_us is not None:  # which is of a typical step, as the plan is
-            time_us, step_us = finding.expected_us, self.true.step_us
+        time_us = finding.saves_us if finding.expected_us is None else finding.expected_us
+        step_us = self.true.step_us if finding.id in self.replayed else self.true_step_us
         if time_us or not finding.saves_bytes:
             return (time_us or 0) / (step_us or 1)
         return (finding.saves_bytes or 0) / max(
@@ -130,6 +130,7 @@ def review(
         else:
             proposals.append(finding if isinstance(finding, Proposal) else Proposal(finding, None))
     findings, result.plan[:] = judged(context.true.replay, proposals)
+    result.replayed.update(one.finding.id for one in proposals if one.change is not None)
     for one in findings:
         saves_us, expected_us = (
             time_us and min(time_us, context.true_step_us)

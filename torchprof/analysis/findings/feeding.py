@@ -122,7 +122,7 @@ def launch_bound(context: FindingContext) -> Proposal | None:
         message="The host cannot keep up with "
         f"{plural(round(context.per_step(launches.sum())), 'kernel')} "
         f"{context.each_step} of typically {duration(median_us)}: the GPU is "
-        f"{percent(idle.busy_pct)} busy.",
+        f"{percent((context.true.typical_idle or idle).busy_pct)} busy.",
         fix='Try CUDA graphs, as with model = torch.compile(model, mode="reduce-overhead"), or a '
         "larger batch.",
         saves_us=idle.total_us - idle.by_cause_us.get("data loading", 0),
