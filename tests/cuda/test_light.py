@@ -181,19 +181,23 @@ def test_a_replayed_graph_takes_its_time_on_the_gpu_in_live_figures(library):
     assert 19_000 < reports[-1]["inference/p50_us"] < 40_000
 
 
-@pytest.mark.parametrize("gpu_ms", [2, 20])  # short steps are timed on the GPU in turns
-@isolated
-def test_an_unrecorded_inference_step_lasts_until_its_gpu_work_is_done(library, gpu_ms):
-    gpu, model = marking(library), nn.Linear(2, 2)
+def infer_while_idle(gpu, steps, gpu_ms):
+    model = nn.Linear(2, 2)
     model.register_forward_hook(lambda *_: launch(gpu, gpu_ms))
     session = JobSession(Settings("idle", Detail(gpu=True)), idle=True, describe=dict)
     session.start(session.settings, None)
     with torch.no_grad():
-        for _ in range(60):
+        for _ in range(steps):
             model(torch.ones(4, 2))
             wait_for(gpu)
     session.stop()
-    profile = Profile(session.read())
+    return Profile(session.read())
+
+
+@pytest.mark.parametrize("gpu_ms", [2, 20])  # short steps are timed on the GPU in turns
+@isolated
+def test_an_unrecorded_inference_step_lasts_until_its_gpu_work_is_done(library, gpu_ms):
+    profile = infer_while_idle(marking(library), 60, gpu_ms)
     (kind,) = profile.step_kinds
     assert kind.steps == 60
     assert kind.p50_us == pytest.approx(1000 * gpu_ms, rel=0.25)
@@ -222,15 +226,6 @@ def test_a_prefill_that_is_the_runs_first_call_is_not_judged(library, prompts):
 
 @isolated
 def test_an_inference_steps_energy_is_that_of_its_time_on_the_gpu(library):
-    gpu, model = with_sensors(library, Card()), nn.Linear(2, 2)
-    model.register_forward_hook(lambda *_: launch(gpu, 20))
-    session = JobSession(Settings("idle", Detail(gpu=True)), idle=True, describe=dict)
-    session.start(session.settings, None)
-    with torch.no_grad():
-        for _ in range(40):
-            model(torch.ones(4, 2))
-            wait_for(gpu)
-    session.stop()
-    report = Profile(session.read()).to_dict()["report"]
+    report = infer_while_idle(with_sensors(library, Card()), 40, 20).to_dict()["report"]
     assert report["sensors"]["energy_per_step_j"] == pytest.approx(300 * 0.02, rel=0.3)
     assert set(report["checks"]["not_checked"].values()) == {"no step was recorded"}

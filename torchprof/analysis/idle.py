@@ -10,6 +10,7 @@ from torchprof import _core
 from torchprof.analysis.replay import Replay
 from torchprof.analysis.segments import Segment, segments, stall_kinds
 from torchprof.data.snapshot import Snapshot
+from torchprof.data.steps import spans
 from torchprof.data.table import Integers, integer_fields
 from torchprof.data.timeline import Events, is_gpu_work
 
@@ -70,13 +71,13 @@ def idle(snapshot: Snapshot, known: list[Segment] | None = None) -> Idle | None:
     """As recorded. None if the timeline has no GPU work, or if some GPU work was not recorded."""
     if not snapshot.run.detail.gpu or not snapshot.total.table["gpu_ns"].any():
         return None
-    spans = [
+    working = [
         (s, _working_span(s)) for s in known or segments(snapshot) if is_gpu_work(s.events).any()
     ]
-    found = [(s, gaps(s.events, s.strings, *span)) for s, span in spans]
+    found = [(s, gaps(s.events, s.strings, *span)) for s, span in working]
     if not found:
         return None
-    covered_ns = sum(end - start for _, (start, end) in spans)
+    covered_ns = sum(end - start for _, (start, end) in working)
     whole_steps = sum(segment.steps for segment, _ in found)
     mean_step_ns = snapshot.total.wall_ns / max(snapshot.total.steps, 1)
     steps = whole_steps or sum(s.end - s.start for s, _ in found) / max(mean_step_ns, 1)
@@ -86,14 +87,12 @@ def idle(snapshot: Snapshot, known: list[Segment] | None = None) -> Idle | None:
 
 def _time_within(bounds: Integers, starts: Integers, ends: Integers) -> Integers:
     """How much of each span lies in some steps, which may overlap."""
-    edges = bounds[bounds[:, 0].argsort()]
-    edges[1:, 0] = np.maximum(edges[1:, 0], np.maximum.accumulate(edges[:-1, 1]))
-    edges[:, 1] = edges.max(axis=1)
-    sums = np.append(0, np.cumsum(edges[:, 1] - edges[:, 0]))
+    firsts, lasts = spans(bounds.ravel().view(integer_fields(("start", "end"))))
+    sums = np.append(0, np.cumsum(lasts - firsts))
 
     def until(times: Integers) -> Integers:
-        begun = np.searchsorted(edges[:, 0], times)
-        found: Integers = sums[begun] - np.maximum(np.append(0, edges[:, 1])[begun] - times, 0)
+        begun = np.searchsorted(firsts, times)
+        found: Integers = sums[begun] - np.maximum(np.append(0, lasts)[begun] - times, 0)
         return np.where(begun, found, 0)
 
     return until(ends) - until(starts)

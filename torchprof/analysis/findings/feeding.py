@@ -129,16 +129,16 @@ def launch_bound(context: FindingContext) -> Proposal | None:
     )
     if not (replay := context.true.replay):
         return Proposal(finding, None)
-    # A graph has the model's work, or else all operators'.
-    captured = in_model(replay)
-    has_graphs = bool(replay.graph_launches.any())
-    if has_graphs:
+    # A graph has the model's work. One of the whole step, or without a model, has all operators'.
+    captured, events = in_model(replay), replay.events
+    if replay.graph_launches.any():
         fix = "It replays CUDA graphs already. Capture the whole step in one, with torch.cuda.graph"
         finding = replace(finding, fix=f"{fix}, or use a larger batch.")
-    if has_graphs or not captured.any():
-        captured |= nearest(replay.callers, replay.events["kind"] == Kind.OP) >= 0
-        captured |= (replay.events["kind"] == Kind.PROCESS) & (not has_graphs)
-        captured &= ~(has_graphs & (replay.events["phase"] == PHASES.index("data")))
+        captured |= nearest(replay.callers, events["kind"] == Kind.OP) >= 0
+        captured &= events["phase"] != PHASES.index("data")
+    elif not captured.any():
+        captured = nearest(replay.callers, events["kind"] == Kind.OP) >= 0
+        captured |= events["kind"] == Kind.PROCESS
     host = np.where(captured & ~replay.graph_launches, GRAPH_HOST_TIME, 1)
     gaps = np.where(np.append(captured, False)[replay.callers], 0.0, 1.0)
     return Proposal(finding, replay.unchanged._replace(host=host, gaps=gaps))
