@@ -32,6 +32,7 @@ from torchprof.record.session import Session
 
 STEP_S, LIMIT_PCT = 0.01, 0.3
 SETTLING_STEPS, BLOCK_STEPS = 3, {"cpu": 100, "cuda": 20}
+LOADS = ("wide", "deep", "tiny")  # on a GPU, the host limits the last two
 CLUTTER = np.ones(1 << 20)
 
 
@@ -42,8 +43,8 @@ class NeverRecords(Policy):
         return Mode.OFF
 
 
-def training(device: str, width: int, batch: int) -> Callable[[], None]:
-    model = nn.Sequential(*(nn.Linear(width, width) for _ in range(4))).to(device)
+def training(device: str, width: int, batch: int, layers: int = 4) -> Callable[[], None]:
+    model = nn.Sequential(*(nn.Linear(width, width) for _ in range(layers))).to(device)
     optimizer = torch.optim.SGD(model.parameters(), 0.0)
     inputs = torch.randn(batch, width, device=device)
 
@@ -69,12 +70,12 @@ def other_work() -> None:
         CLUTTER.sum()
 
 
-def batch_of_ten_milliseconds(device: str, width: int) -> int:
-    batch = 256
+def size_for_ten_milliseconds(build: Callable[[int], Callable[[], None]]) -> int:
+    size = 256
     for _ in range(4):
-        step = training(device, width, batch)
-        batch = math.ceil(batch * STEP_S / statistics.median(timed_s(step) for _ in range(7)))
-    return batch
+        step = build(size)
+        size = math.ceil(size * STEP_S / statistics.median(timed_s(step) for _ in range(7)))
+    return size
 
 
 def serve(pipe: Connection) -> None:
@@ -87,15 +88,20 @@ def serve(pipe: Connection) -> None:
 class Worker:
     def __init__(self) -> None:
         torch.set_num_threads(1)
+        torch.autograd.set_multithreading_enabled(False)  # waking its thread is most of the noise
         self.settings = Settings("light", Detail(memory=True, gpu=True))
         self.session = Session(self.settings)
 
-    def choose(self, device: str, tiny: bool) -> tuple[int, int]:
-        width = 2048 if device == "cuda" else 256
-        return (8, 8) if tiny else (width, batch_of_ten_milliseconds(device, width))
+    def choose(self, device: str, load: str) -> tuple[int, ...]:
+        if load == "wide":
+            width = 2048 if device == "cuda" else 256
+            return width, size_for_ten_milliseconds(lambda batch: training(device, width, batch))
+        if load == "deep":
+            return 8, 8, size_for_ten_milliseconds(lambda layers: training(device, 8, 8, layers))
+        return 8, 8, 1
 
-    def build(self, device: str, width: int, batch: int, between: Callable[[], object]) -> None:
-        self.step, self.between = training(device, width, batch), between
+    def build(self, device: str, sizes: tuple[int, ...], between: Callable[[], object]) -> None:
+        self.step, self.between = training(device, *sizes), between
 
     def watch(self, watched: bool) -> None:
         self.session.stop()
@@ -142,15 +148,15 @@ def pair_us(pipes: list[Connection], steps: int, first: int) -> tuple[float, flo
     return np.mean([means[n][n] for n in numbers]), np.mean([means[1 - n][n] for n in numbers])
 
 
-def compare(device: str, tiny: bool, seconds: float) -> None:
+def compare(device: str, load: str, seconds: float) -> None:
     pipes, core = [], max(os.sched_getaffinity(0))
     for _ in range(1 if device == "cuda" else 2):
         ours, theirs = multiprocessing.Pipe()
         multiprocessing.get_context("fork").Process(target=serve, args=(theirs,)).start()
         pipes.append(ours)
-    sizes = ask(pipes[0], "choose", device, tiny)
+    sizes = ask(pipes[0], "choose", device, load)
     for pipe in pipes:
-        ask(pipe, "build", device, *sizes, other_work if tiny else int)
+        ask(pipe, "build", device, sizes, other_work if load == "tiny" else int)
         ask(pipe, "pin", core)
     pair_us(pipes, BLOCK_STEPS[device], 0)  # a first start loads the bridge and NVML
     pairs, deadline = [], time.monotonic() + seconds
@@ -160,7 +166,7 @@ def compare(device: str, tiny: bool, seconds: float) -> None:
     # Student's t at 95%, to within 3% from 8 pairs on.
     error = (1.96 + 2.8 / (count - 1)) * statistics.stdev(added) / math.sqrt(count)
     print(
-        f"A step of {np.mean(pairs, 0)[1]:,.0f} us, {count} pairs of blocks: it adds "
+        f"A {load} step of {np.mean(pairs, 0)[1]:,.0f} us, {count} pairs of blocks: it adds "
         f"{np.mean(added):.1f} +- {error:.1f} us, or {np.mean(added) / STEP_S / 1e4:.3f}% +- "
         f"{error / STEP_S / 1e4:.3f} of 10 ms. By its own clocks: {ask(pipes[0], 'own_account')}.",
         flush=True,
@@ -172,12 +178,13 @@ def compare(device: str, tiny: bool, seconds: float) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
+    parser.add_argument("--loads", nargs="+", choices=LOADS, default=LOADS)
     parser.add_argument("--seconds", type=float, default=240)
     options = parser.parse_args()
     print(f"The limit is {LIMIT_PCT}% of a step of 10 ms; intervals are of 95%.")
     importlib.import_module("torch._dynamo")  # or each process's optimizer does
-    for tiny in (False, True):
-        compare(options.device, tiny, options.seconds / 2)
+    for load in options.loads:
+        compare(options.device, load, options.seconds / len(options.loads))
 
 
 if __name__ == "__main__":

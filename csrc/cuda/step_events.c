@@ -16,6 +16,7 @@ enum {
 
 typedef struct {
     CUcontext context;
+    int device;
     bool broken;
     int64_t recorded, collected; /* the numbers of the last marks that were */
     int64_t host_time;           /* of the last that was collected */
@@ -26,10 +27,28 @@ typedef struct {
 
 static ring *rings[TP_MAX_DEVICES];
 
-int tp_current_device(void) {
+/* Null unless the calling thread has the context in which its device's events were made. */
+static ring *current_ring(void) {
+    static ring *last; /* which saves asking the driver for the device */
+    CUcontext context = NULL;
+    if (!tp_driver_loaded() || tp_driver.cuCtxGetCurrent(&context) != CUDA_SUCCESS || !context) {
+        return NULL;
+    }
     CUdevice device = -1;
-    bool has_context = tp_driver_loaded() && tp_driver.cuCtxGetDevice(&device) == CUDA_SUCCESS;
-    return has_context && device < TP_MAX_DEVICES ? device : -1;
+    if ((!last || last->context != context) && tp_driver.cuCtxGetDevice(&device) == CUDA_SUCCESS &&
+        device < TP_MAX_DEVICES) {
+        if (!rings[device] && (rings[device] = calloc(1, sizeof(ring)))) {
+            rings[device]->context = context;
+            rings[device]->device = device;
+        }
+        last = rings[device];
+    }
+    return last && last->context == context && !last->broken ? last : NULL;
+}
+
+int tp_current_device(void) {
+    const ring *own = current_ring();
+    return own ? own->device : -1;
 }
 
 /* The GPU cannot reach an event before the host records it. So its delay is 0 at best, and any
@@ -38,9 +57,9 @@ static void add_moment(ring *own, int64_t elapsed_ns) {
     tp_gpu_moment last = own->moments[own->collected % MOMENTS];
     int64_t host_time = own->host_times[++own->collected % EVENTS];
     int64_t host_ns = host_time - own->host_time;
-    own->moments[own->collected % MOMENTS] =
-        (tp_gpu_moment){last.time + elapsed_ns,
-                        tp_max(0, last.behind_ns + elapsed_ns - host_ns - (host_ns / DRIFT))};
+    own->moments[own->collected % MOMENTS] = (tp_gpu_moment){
+        last.time + elapsed_ns,
+        tp_max(0, last.behind_ns + elapsed_ns - host_ns - (host_ns / DRIFT)), host_time};
     own->host_time = host_time;
 }
 
@@ -65,22 +84,9 @@ static void collect(ring *own) {
     tp_driver.cuThreadExchangeStreamCaptureMode(&mode);
 }
 
-/* Null unless the calling thread has the context in which the device's events were made. */
-static ring *usable_ring(int device) {
-    CUcontext context = NULL;
-    if (tp_driver.cuCtxGetCurrent(&context) != CUDA_SUCCESS || !context) {
-        return NULL;
-    }
-    ring *own = rings[device] = rings[device] ? rings[device] : calloc(1, sizeof(ring));
-    if (own && !own->context) {
-        own->context = context;
-    }
-    return own && own->context == context && !own->broken ? own : NULL;
-}
-
 void tp_collect_marks(int device) {
-    ring *own = usable_ring(device);
-    if (own) {
+    ring *own = current_ring();
+    if (own && own->device == device) {
         collect(own);
     }
 }
@@ -88,8 +94,8 @@ void tp_collect_marks(int device) {
 tp_gpu_mark tp_mark_stream(int device, uintptr_t stream_address, int64_t (*now)(void)) {
     CUstream stream = (CUstream)stream_address; // NOLINT(performance-no-int-to-ptr)
     CUstreamCaptureStatus capture = CU_STREAM_CAPTURE_STATUS_NONE;
-    ring *own = usable_ring(device);
-    if (!own || tp_driver.cuStreamIsCapturing(stream, &capture) != CUDA_SUCCESS ||
+    ring *own = rings[device];
+    if (tp_driver.cuStreamIsCapturing(stream, &capture) != CUDA_SUCCESS ||
         capture != CU_STREAM_CAPTURE_STATUS_NONE) {
         return (tp_gpu_mark){0};
     }

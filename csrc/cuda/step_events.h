@@ -26,13 +26,14 @@ typedef struct {
 typedef struct {
     int64_t time;      /* on the GPU's own clock */
     int64_t behind_ns; /* how long after the host the GPU got there */
+    int64_t host_time; /* when the event was recorded */
 } tp_gpu_moment;
 
-/* That of the calling thread's context, or -1. */
+/* That of the calling thread's context, or -1 if it has none in which events can be recorded. */
 int tp_current_device(void);
 
-/* Records an event, and now and then reads those that are done. Gives none during a capture, after
- * a CUDA error, or while the GPU is a whole ring of events behind. */
+/* Records an event on the current device, and now and then reads those that are done. Gives none
+ * during a capture, after a CUDA error, or while the GPU is a whole ring of events behind. */
 tp_gpu_mark tp_mark_stream(int device, uintptr_t stream, int64_t (*now)(void));
 
 void tp_collect_marks(int device);

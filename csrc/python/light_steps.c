@@ -8,7 +8,9 @@ enum {
     MARKS_OF_A_STEP = 2,   /* the credit with which one may begin */
     INNER_MARK_PRICE = 4,  /* in marks, for one within a step: only long steps can spare that */
     RESIDENT_PRICE = 32,
-    EARLY_READINGS = 64, /* until it is that far apart, the resident size is read this often */
+    EARLY_READINGS = 64,    /* until it is that far apart, the resident size is read this often */
+    SHORT_STEP = 5,         /* in marks' prices: a longer step can spare the time of several */
+    KEEPING_UP_NS = 100000, /* a GPU that is further behind at a step's end hides that time */
     LONGEST_READING_NS =
         100000,             /* the rest is a wait that the program's next launch would have had */
     HISTORY_DELAY = 2 * 64, /* steps, which leaves the GPU time to finish them */
@@ -77,8 +79,10 @@ static bool may_call_cuda(const tp_light *light) {
 /* It lets go of the GIL, since a launch blocks while the GPU's queue is full. */
 static tp_gpu_mark record_mark(void) {
     int device = tp_current_device();
-    PyObject *address = device < 0 ? NULL : PyObject_CallFunction(gpu.current_stream, "i", device);
+    PyObject *index = device < 0 ? NULL : PyLong_FromLong(device);
+    PyObject *address = index ? PyObject_CallOneArg(gpu.current_stream, index) : NULL;
     uintptr_t stream = address ? PyLong_AsUnsignedLongLong(address) : 0;
+    Py_XDECREF(index);
     Py_XDECREF(address);
     tp_gpu_mark mark = {0};
     if (address && !PyErr_Occurred() && !gpu.busy) {
@@ -94,6 +98,16 @@ static tp_gpu_mark record_mark(void) {
 
 typedef enum { BEGINS_STEP, WITHIN_STEP, MAY_END_STEP } mark_place;
 
+static bool has_begun(const tp_watched_thread *thread) {
+    return thread->first_mark.number || thread->began_unmarked;
+}
+
+/* Where the GPU waits for the host, each mark's time adds to the step, and the host's own clock
+ * tells when the step began there. */
+static bool marks_only_end(const tp_light *light, const tp_watched_thread *thread) {
+    return light->gpu_keeps_up && thread->last_step_ns < SHORT_STEP * light->reading_gap_ns;
+}
+
 /* Events are paid for from a credit that grows with time, so short steps get them in turns. */
 static bool affords_mark(tp_light *light, const tp_watched_thread *thread, mark_place place,
                          int64_t now) {
@@ -101,7 +115,7 @@ static bool affords_mark(tp_light *light, const tp_watched_thread *thread, mark_
     light->mark_credit_ns =
         tp_min(light->mark_credit_ns + now - light->credit_given_at, MOST_SAVED_MARKS * price);
     light->credit_given_at = now;
-    int64_t least = thread->first_mark.number ? -MOST_SAVED_MARKS : MARKS_OF_A_STEP;
+    int64_t least = has_begun(thread) ? -MOST_SAVED_MARKS : MARKS_OF_A_STEP;
     bool affords =
         light->mark_credit_ns >= (place == WITHIN_STEP ? MOST_SAVED_MARKS * 3 / 4 : least) * price;
     light->mark_credit_ns -= affords * price * (place == WITHIN_STEP ? INNER_MARK_PRICE : 1);
@@ -109,13 +123,18 @@ static bool affords_mark(tp_light *light, const tp_watched_thread *thread, mark_
 }
 
 static void mark_gpu(tp_light *light, tp_watched_thread *thread, mark_place place) {
-    if (!gpu.current_stream || thread->skips_marks ||
-        (place == BEGINS_STEP && thread->first_mark.number)) {
+    if (!gpu.current_stream || thread->skips_marks || (place == BEGINS_STEP && has_begun(thread))) {
         return;
     }
     int64_t began = tp_now();
     tp_gpu_mark mark = {0};
-    if (may_call_cuda(light) && affords_mark(light, thread, place, began)) {
+    bool is_spared = place != MAY_END_STEP && marks_only_end(light, thread);
+    if (may_call_cuda(light) && !(is_spared && place == WITHIN_STEP) &&
+        affords_mark(light, thread, place, began)) {
+        if (is_spared) {
+            thread->began_unmarked = began;
+            return;
+        }
         mark = record_mark();
         tp_allocator_stats stats;
         if (place == MAY_END_STEP && mark.number && tp_read_allocator(mark.device + 1, &stats)) {
@@ -129,7 +148,8 @@ static void mark_gpu(tp_light *light, tp_watched_thread *thread, mark_place plac
 
 /* The span starts when the GPU had finished the step before, or when the host had launched this
  * one's first phase, whichever came later. False while the GPU is still at it. */
-static bool finish_on_gpu(tp_steps *steps, const tp_step_on_gpu *sent) {
+static bool finish_on_gpu(tp_light *light, const tp_step_on_gpu *sent) {
+    tp_steps *steps = light->tracker->steps;
     tp_gpu_moment before = {0};
     tp_gpu_moment first = {0};
     tp_gpu_moment last = {0};
@@ -139,14 +159,19 @@ static bool finish_on_gpu(tp_steps *steps, const tp_step_on_gpu *sent) {
         sent->before.device == device && tp_read_mark(sent->before, &before) == TP_MARK_REACHED;
     bool has_first =
         sent->first.device == device && tp_read_mark(sent->first, &first) == TP_MARK_REACHED;
-    if (state != TP_MARK_REACHED || !(has_before || has_first)) {
+    if (state != TP_MARK_REACHED || !(has_before || has_first || sent->began_unmarked)) {
         return state != TP_MARK_PENDING;
     }
-    int64_t start = has_before ? before.time : first.time;
-    start = has_first ? tp_max(start, first.time - first.behind_ns) : start;
+    light->gpu_keeps_up = last.behind_ns < KEEPING_UP_NS;
+    int64_t start = has_before ? before.time : INT64_MIN;
+    if (has_first) {
+        start = tp_max(start, first.time - first.behind_ns);
+    } else if (sent->began_unmarked) {
+        start = tp_max(start, last.time - last.behind_ns - (last.host_time - sent->began_unmarked));
+    }
     int64_t behind_ns = 0;
     for (tp_gpu_mark mark = has_before ? sent->before : sent->first;
-         mark.number < sent->last.number; mark.number++) {
+         mark.number && mark.number < sent->last.number; mark.number++) {
         tp_gpu_moment moment = {0};
         tp_read_mark(mark, &moment);
         behind_ns = tp_max(behind_ns, moment.behind_ns);
@@ -170,8 +195,7 @@ void tp_light_settle(tp_light *light, bool collect) {
         gpu.busy = false;
     }
     while (!gpu.busy && light->done_on_gpu < light->sent_to_gpu &&
-           finish_on_gpu(light->tracker->steps,
-                         &light->on_gpu[light->done_on_gpu % TP_MAX_STEPS_ON_GPU])) {
+           finish_on_gpu(light, &light->on_gpu[light->done_on_gpu % TP_MAX_STEPS_ON_GPU])) {
         light->done_on_gpu++;
     }
 }
@@ -179,11 +203,12 @@ void tp_light_settle(tp_light *light, bool collect) {
 static void send_to_gpu(tp_light *light, tp_watched_thread *thread, const tp_step_event *event) {
     if (thread->last_mark.number && light->sent_to_gpu - light->done_on_gpu < TP_MAX_STEPS_ON_GPU) {
         light->on_gpu[light->sent_to_gpu++ % TP_MAX_STEPS_ON_GPU] =
-            (tp_step_on_gpu){event->kind, event->number, thread->last_step_mark, thread->first_mark,
-                             thread->last_mark};
+            (tp_step_on_gpu){event->kind,        event->number,     thread->last_step_mark,
+                             thread->first_mark, thread->last_mark, thread->began_unmarked};
     }
     thread->last_step_mark = thread->last_mark;
     thread->first_mark = thread->last_mark = (tp_gpu_mark){0};
+    thread->began_unmarked = 0;
     thread->skips_marks = false;
     tp_light_settle(light, false);
 }
@@ -403,6 +428,7 @@ void tp_light_follow(tp_light *light, const tp_step_event *event) {
     memset(thread->phase_ns, 0, sizeof thread->phase_ns);
     thread->allocated_bytes = 0;
     thread->last_step_end = step.end;
+    thread->last_step_ns = step.end - step.start;
     thread->trains = step.kind == TP_STEPS_TRAIN;
     thread->last_mark = overlaps ? (tp_gpu_mark){0} : thread->last_mark;
     send_to_gpu(light, thread, event);

@@ -1,11 +1,13 @@
 """Steps' spans and the card's sensors, against stand-ins for the driver and for NVML."""
 
 import re
+import statistics
 import sys
 import time
 import types
 import warnings
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -229,3 +231,23 @@ def test_an_inference_steps_energy_is_that_of_its_time_on_the_gpu(library):
     report = infer_while_idle(with_sensors(library, Card()), 40, 20).to_dict()["report"]
     assert report["sensors"]["energy_per_step_j"] == pytest.approx(300 * 0.02, rel=0.3)
     assert set(report["checks"]["not_checked"].values()) == {"no step was recorded"}
+
+
+@pytest.mark.parametrize(("host_ms", "gpu_ms", "events"), [(10, 0, 1), (0, 10, 2)])
+@isolated
+def test_a_short_step_that_the_gpu_keeps_up_with_takes_one_event(library, host_ms, gpu_ms, events):
+    gpu, model, counts, spans_us = marking(library), nn.Linear(2, 2), [], []
+    level.READING_GAP_NS = 6 * MS  # which leaves no credit for events between the phases
+    model.register_forward_hook(lambda *_: launch(gpu, gpu_ms) or time.sleep(host_ms / 1e3))
+    with Profiler() as profiler, torch.no_grad():
+        for _ in range(80):
+            counts.append(gpu.state.events_recorded)
+            began = time.perf_counter()
+            model(torch.ones(2))
+            wait_for(gpu)
+            spans_us.append(1e6 * (time.perf_counter() - began))
+            time.sleep(0.004)  # which is no part of the span
+    assert statistics.median_low(np.diff(counts[40:])) == events
+    measured = [step.gpu_span_us for step in profiler.profile.steps[40:] if step.gpu_span_us]
+    assert len(measured) >= 38
+    assert statistics.median(measured) == pytest.approx(statistics.median(spans_us), rel=0.1)

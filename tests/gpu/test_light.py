@@ -28,8 +28,10 @@ def training(width=2048, batch=4096):
     return model, step
 
 
-def test_each_steps_span_agrees_with_torchs_events_and_a_backlog_is_blamed_on_the_gpu():
-    (_, step), big, pairs = training(), torch.randn(8192, 8192, device="cuda"), []
+@pytest.mark.parametrize(("width", "host_s"), [(2048, 0), (8, 0.004)], ids=["gpu", "host"])
+def test_spans_agree_with_torchs_events_and_a_backlog_is_blamed_on_the_gpu(width, host_s):
+    (model, step), big, pairs = training(width), torch.randn(8192, 8192, device="cuda"), []
+    model[1].register_forward_hook(lambda *_: time.sleep(host_s))
     big @ big
     with Profiler(max_overhead_pct=1) as profiler:
         for index in range(120):
