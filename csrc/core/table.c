@@ -24,7 +24,8 @@ void tp_table_free(tp_table *table) {
 tp_view tp_view_of(const tp_table *table) {
     tp_view view = {.count = table->count};
     for (size_t column = 0; table->rows && column < TP_COLUMN_COUNT; column++) {
-        view.columns[column] = (tp_cells){(const int64_t *)table->rows + column, TP_COLUMN_COUNT};
+        view.columns[column] =
+            (tp_cells){(const char *)&table->rows->cells[column], sizeof(tp_row), sizeof(int64_t)};
     }
     return view;
 }
@@ -59,19 +60,21 @@ const char *tp_table_fault(const tp_view *table) {
 
 /* False if all rows have one value, which adding them up leaves as it is. */
 static bool varies(const tp_merging *merging, size_t column) {
-    const int64_t *value = NULL;
+    int64_t value = 0;
+    bool has_value = false;
     for (size_t t = 0; t < merging->table_count; t++) {
         const tp_view *table = &merging->tables[t];
         tp_cells cells = table->columns[column];
         for (size_t i = 0; i < table->count && (cells.stride || i == 0); i++) {
-            value = value ? value : cells.first;
-            if (tp_cell_of(cells, i) != *value) {
+            if (has_value && tp_cell_of(cells, i) != value) {
                 return true;
             }
+            value = tp_cell_of(cells, i);
+            has_value = true;
         }
     }
-    bool unknown = value && *value == TP_UNKNOWN && (TP_COLUMN_FLAGS[column] & TP_IS_OPTIONAL);
-    return !value || (column >= TP_FIRST_SUM && *value && !unknown);
+    bool unknown = value == TP_UNKNOWN && (TP_COLUMN_FLAGS[column] & TP_IS_OPTIONAL);
+    return !has_value || (column >= TP_FIRST_SUM && value && !unknown);
 }
 
 static bool repeats_parent(const tp_view *table, const uint64_t *paths, size_t row) {

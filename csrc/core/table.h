@@ -41,8 +41,9 @@ void tp_table_free(tp_table *table);
 
 /* One column of a table, wherever it lies. With a stride of 0, all its cells are the first. */
 typedef struct {
-    const int64_t *first;
-    ptrdiff_t stride;
+    const char *first;
+    ptrdiff_t stride; /* in bytes */
+    size_t width;     /* of a signed cell: 1, 2, 4 or 8 bytes */
 } tp_cells;
 
 /* A finished table, read by columns. Most of those hold one value, and then take no memory. */
@@ -52,7 +53,14 @@ typedef struct {
 } tp_view;
 
 static inline int64_t tp_cell_of(tp_cells cells, size_t row) {
-    return cells.first[cells.stride * (ptrdiff_t)row];
+    const void *cell = cells.first + (cells.stride * (ptrdiff_t)row);
+    if (TP_LIKELY(cells.width == sizeof(int64_t))) {
+        return *(const int64_t *)cell;
+    }
+    if (cells.width == sizeof(int32_t)) {
+        return *(const int32_t *)cell;
+    }
+    return cells.width == sizeof(int16_t) ? *(const int16_t *)cell : *(const int8_t *)cell;
 }
 
 static inline int64_t tp_cell(const tp_view *table, size_t row, size_t column) {

@@ -105,12 +105,13 @@ bool tp_view_cells(PyObject *array, tp_cells *cells, size_t *count) {
     if (PyObject_GetBuffer(array, &buffer, PyBUF_STRIDES) < 0) {
         return false;
     }
-    Py_ssize_t size = sizeof(int64_t);
-    bool ok = buffer.ndim == 1 && buffer.itemsize == size && buffer.strides[0] % size == 0 &&
-              (!buffer.len || (uintptr_t)buffer.buf % sizeof(int64_t) == 0) &&
+    Py_ssize_t size = buffer.itemsize;
+    bool ok = buffer.ndim == 1 && size && sizeof(int64_t) % (size_t)size == 0 &&
+              buffer.strides[0] % size == 0 &&
+              (!buffer.len || (uintptr_t)buffer.buf % (size_t)size == 0) &&
               (*count == SIZE_MAX || *count == (size_t)buffer.shape[0]);
     if (ok) {
-        *cells = (tp_cells){buffer.buf, buffer.strides[0] / size};
+        *cells = (tp_cells){buffer.buf, buffer.strides[0], (size_t)size};
         *count = (size_t)buffer.shape[0];
     } else {
         PyErr_SetString(PyExc_ValueError, "a column is not one aligned integer for each row");

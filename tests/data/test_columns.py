@@ -5,8 +5,10 @@ import msgspec
 import numpy as np
 import pytest
 
-from torchprof import _core
+from tests.support import ROOT
+from torchprof import _core, load
 from torchprof.data import table as tables
+from torchprof.data.column_table import NarrowTable
 from torchprof.data.columns import UNKNOWN, Column, Is, Layout
 from torchprof.data.table import ANY_DEVICE, NODES, Kind
 
@@ -139,3 +141,26 @@ def test_a_column_of_one_value_takes_no_memory_and_still_adds_up():
     assert merged["calls"].sum() == 2 * 2 * 51 and set(merged["counted_ns"]) == {UNKNOWN}
     owning = {name for name, cells in merged.columns.items() if cells.strides != (0,)}
     assert owning == {"parent", "kind", "name", "calls", "cpu_ns"}
+
+
+@pytest.mark.parametrize("bits", [8, 16, 32])
+@pytest.mark.parametrize("past", [0, 1])
+def test_a_narrow_table_has_the_fewest_bytes_and_adds_up_without_overflow(bits, past):
+    most, least = 2 ** (bits - 1) - 1 + past, -(2 ** (bits - 1)) - past
+    table = NarrowTable.of(tree((0, Kind.OP, {"cpu_ns": most, "overlap_ns": least})))
+    for name, cell in (("cpu_ns", most), ("overlap_ns", least)):
+        assert table.columns[name].itemsize == bits // 8 * (1 + past)
+        assert tables.merge([table, table])[name].tolist() == [0, 2 * cell]
+        for same in (table, table.wide, table.copy(), table[:2], table[[name]]):
+            assert (2 * same[name]).tolist() == [0, 2 * cell]
+    assert table.filled(table["kind"] == Kind.OP, cpu_ns=2**40)["cpu_ns"].tolist() == [0, 2**40]
+
+
+@pytest.mark.parametrize("name", ["resnet50-h100.tprof", "counters-h200.tprof"])
+def test_a_profile_reads_the_same_with_narrow_tables(name, monkeypatch, tmp_path):
+    wide = load(ROOT / "tests/data" / name)
+    monkeypatch.setattr(tables, "NARROW_ROWS", 1)
+    narrow = load(ROOT / "tests/data" / name)
+    assert all(isinstance(part.table, NarrowTable) for part in narrow._snapshot.parts)
+    narrow.save(tmp_path / name)
+    assert narrow.to_dict() == wide.to_dict() == load(tmp_path / name).to_dict()

@@ -9,10 +9,9 @@ from torchprof import _core
 from torchprof.analysis.compiled import REGION, compiled_time
 from torchprof.analysis.module_gaps import module_notes
 from torchprof.analysis.overhead import overhead_pct
-from torchprof.analysis.rows import groups
 from torchprof.analysis.uncounted import uncounted_notes
 from torchprof.data.snapshot import LOSS_TALLIES, Snapshot
-from torchprof.data.table import CPU, GPU_KINDS, OTHER, Kind
+from torchprof.data.table import ANY_DEVICE, CPU, GPU_KINDS, OTHER, Kind, group
 
 NOTHING_RECORDED = "nothing was recorded"
 WELL_ATTRIBUTED_PCT = 99
@@ -75,7 +74,9 @@ def _sample_notes(snapshot: Snapshot) -> Iterator[str]:
 
 
 def _attributed_pct(snapshot: Snapshot) -> float | None:
-    found = groups(snapshot, "module", "op")
+    table = snapshot.total.table
+    one_name = table.replaced(name=np.minimum(table["name"], 1))  # which leaves four groups at most
+    found = group(one_name, ("module", "op"), ANY_DEVICE)
     time = found["self"]["gpu_ns"] if found["self"]["gpu_ns"].any() else found["self"]["cpu_ns"]
     placed = (found["keys"]["module"] >= 0) | (found["keys"]["op"] >= 0)
     return 100 * int(time[placed].sum()) / int(time.sum()) if time.any() else None

@@ -10,7 +10,8 @@ from typing import Any, Generic, Self, TypeVar, overload
 import numpy as np
 from numpy.typing import NDArray
 
-from torchprof.data.columns import Rows, constant
+from torchprof.data.cached import cached_property
+from torchprof.data.columns import Integers, Rows, constant
 
 Cells = TypeVar("Cells")
 
@@ -34,7 +35,7 @@ class ColumnTable(Generic[Cells]):
         if isinstance(which, str):
             return self.columns[which]
         if isinstance(which, list):
-            cells = np.column_stack([self.columns[name] for name in which])
+            cells = np.column_stack([self[name] for name in which])
             return cells.view([(name, np.int64) for name in which])[:, 0]
         rows = np.arange(self._count)[which]
         chosen = {
@@ -57,7 +58,7 @@ class ColumnTable(Generic[Cells]):
     def __array__(self, dtype: object = None, copy: object = None) -> Rows:
         return self[list(self.columns)]
 
-    def copy(self) -> Self:
+    def copy(self) -> "ColumnTable[Cells]":
         """All columns take memory in it, so `replaced` is better for a large table."""
         return type(self)(self._count, {name: c.copy() for name, c in self.columns.items()})
 
@@ -73,8 +74,34 @@ class ColumnTable(Generic[Cells]):
         if not len(rows := np.flatnonzero(where)):
             return self
         changed = {
-            name: np.where(where, value, self.columns[name])
+            name: np.where(where, value, self[name])
             for name, value in values.items()
             if (self.columns[name][rows] != value).any()
         }
         return self.replaced(**changed)
+
+
+def _narrowed(cells: Integers) -> NDArray[Any]:
+    if cells.strides == (0,):
+        return cells
+    return cells.astype(np.min_scalar_type(min(int(cells.min()), ~int(cells.max()), -1)))
+
+
+class NarrowTable(ColumnTable[Integers]):
+    """Keeps each column in the fewest bytes that hold it, for a table that is mostly added to
+    others. NumPy would overflow in those, so indexing gives a copy in 64 bits."""
+
+    @classmethod
+    def of(cls, table: ColumnTable[Integers]) -> Self:
+        return cls(len(table), {name: _narrowed(cells) for name, cells in table.columns.items()})
+
+    def __getitem__(self, which: Any) -> Any:
+        found = super().__getitem__(which)
+        return found.astype(np.int64, copy=False) if isinstance(which, str) else found
+
+    @cached_property
+    def wide(self) -> ColumnTable[Integers]:
+        return ColumnTable(len(self), {name: self[name] for name in self.columns})
+
+    def copy(self) -> ColumnTable[Integers]:
+        return ColumnTable(len(self), {n: c.astype(np.int64) for n, c in self.columns.items()})

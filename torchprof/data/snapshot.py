@@ -26,6 +26,7 @@ from torchprof.data import (
 )
 from torchprof.data import table as tables
 from torchprof.data.cached import cached_property
+from torchprof.data.column_table import NarrowTable
 from torchprof.data.columns import SIGNED, Is, Rows, require
 from torchprof.data.communication import Communication
 from torchprof.data.compiles import Compiles
@@ -192,7 +193,8 @@ def _added(own: list[Table], below_peak: list[tuple[int, ...]]) -> Table:
     if (total := _SUMS.get(key)) is None:
         kept = [
             table.filled(
-                (table["kind"] == Kind.MEMORY) & np.isin(table["tag"], devices), bytes_at_peak=0
+                (table["kind"] == Kind.MEMORY) & np.isin(table["tag"], devices, kind="sort"),
+                bytes_at_peak=0,
             )
             for table, devices in zip(own, below_peak, strict=True)
         ]
@@ -324,7 +326,9 @@ class Snapshot:
 
     @cached_property
     def total(self) -> Part:
-        return join(self.parts)
+        """Its table is quick to index."""
+        part = join(self.parts)
+        return replace(part, table=part.table.wide) if isinstance(part.table, NarrowTable) else part
 
     @cached_property
     def processes(self) -> int:

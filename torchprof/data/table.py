@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from torchprof import _core
-from torchprof.data.column_table import ColumnTable
+from torchprof.data.column_table import ColumnTable, NarrowTable
 from torchprof.data.columns import (
     LIMIT,
     UNKNOWN,
@@ -60,6 +60,7 @@ PHASES = ("other", "data", "forward", "backward", "recompute", "optimizer", "com
 CPU = 0
 ANY_DEVICE = -1
 OTHER = "(other)"  # the name of whatever a cap left out
+NARROW_ROWS = 1 << 15  # a file's table of this many is worth the time of narrowing
 AHEAD_OF_TIME_MODEL = "AOTInductor#run"  # the range around a call of one
 
 
@@ -68,7 +69,8 @@ class _NodeLayout(Layout):
         """Rows that differ only in a column that it does not know become one."""
         columns = self._parsed(lists)
         table: Table = ColumnTable(len(columns["parent"]), columns)
-        return table if lists.keys() <= columns.keys() else merge([table])
+        table = table if lists.keys() <= columns.keys() else merge([table])
+        return NarrowTable.of(table) if len(table) >= NARROW_ROWS else table
 
     def renamed(self, rows: Table, new_ids: Integers) -> Table:
         used = (name for name in self.texts if new_ids[0] or distinct(rows[name]).any())
@@ -81,7 +83,7 @@ class _NodeLayout(Layout):
         kinds, tags = rows["kind"], rows["tag"]
         held = rows["bytes_at_peak"][kinds != Kind.MEMORY]
         require(not held.any(), "a node that is no memory holds bytes")
-        check_range("a node's device", tags[np.isin(kinds, (*GPU_KINDS, Kind.MEMORY))], range(256))
+        check_range("a node's device", tags[kinds >= Kind.KERNEL], range(256))
         check_range("a node's rank", tags[kinds == Kind.PROCESS], range(-1, LIMIT))
 
 
