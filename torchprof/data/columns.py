@@ -1,7 +1,8 @@
 """Tables of integers whose columns are declared. Storing and checking one follow from that."""
 
+import functools
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from enum import IntFlag
 from typing import Any, NamedTuple, TypeAlias
 
@@ -54,8 +55,9 @@ def from_cells(count: int, cells: bytes) -> Integers:
     return np.ndarray(count, np.int64, cells, strides=(8 * (len(cells) > 8),))
 
 
+@functools.lru_cache(256)
 def constant(value: int, count: int) -> Integers:
-    """A column that takes no memory."""
+    """A column that takes no memory, and cannot be written to."""
     return from_cells(count, int(value).to_bytes(8, sys.byteorder, signed=True))
 
 
@@ -114,10 +116,13 @@ class Layout:
         self.row, self.columns = row, columns
         self.names = tuple(column.name for column in columns)
         self.texts = tuple(column.name for column in columns if Is.TEXT in column.flags)
+        self.blanks = {column.name: column.blank for column in columns}
+        self._optional = {column.name for column in columns if Is.OPTIONAL in column.flags}
+        self._checks = [*filter(None, map(self._check_of, columns))]
         self.dtype = np.dtype([(name, np.int64) for name in self.names])
 
     def blank(self, count: int = 0) -> Rows:
-        return np.tile([column.blank for column in self.columns], count).view(self.dtype)
+        return np.tile([*self.blanks.values()], count).view(self.dtype)
 
     def renamed(self, rows: Any, new_ids: Integers) -> Any:
         """For another list of strings, in which `new_ids` has the place of each of today's."""
@@ -129,41 +134,45 @@ class Layout:
     def stored(self, rows: Any) -> dict[str, Integers]:
         """Its columns, but for the optional ones that hold nothing."""
         return {
-            column.name: rows[column.name]
-            for column in self.columns
-            if Is.OPTIONAL not in column.flags
-            or (distinct(rows[column.name]) != column.blank).any()
+            name: rows[name]
+            for name, blank in self.blanks.items()
+            if name not in self._optional or (distinct(rows[name]) != blank).any()
         }
 
     def _parsed(self, lists: Lists) -> dict[str, Integers]:
         """Ignores the columns that it does not know."""
-        found = {}
-        for name in filter(lists.__contains__, self.names):
-            if not (parsed := _core.parse_integers(lists[name])):
+        found, names = {}, [name for name in self.names if name in lists]
+        for name, parsed in zip(names, _core.parse_integers(*map(lists.get, names)), strict=True):
+            if not parsed:
                 raise ValueError(
                     f"its column {name!r} is no list of integers, or has one that is too large"
                 )
             found[name] = from_cells(*parsed)
         count = max(map(len, found.values()), default=0)
-        for column in self.columns:
-            absent = constant(column.blank, count * (Is.OPTIONAL in column.flags))
-            whole = len(found.setdefault(column.name, absent)) == count
-            require(whole, f"its column {column.name!r} is missing or too short")
+        for name, blank in self.blanks.items():
+            absent = constant(blank, count * (name in self._optional))
+            if len(found.setdefault(name, absent)) != count:
+                raise ValueError(f"its column {name!r} is missing or too short")
         return {name: found[name] for name in self.names}
 
     def from_lists(self, lists: Lists) -> Any:
         return np.column_stack([*self._parsed(lists).values()]).view(self.dtype)[:, 0]
 
+    def _check_of(self, column: Column) -> Callable[[Any, int], object] | None:
+        name, what = column.name, f"{self.row}'s {column.name}"
+        allowed = SIGNED if Is.SIGNED in column.flags else range(column.blank, LIMIT)
+        if Is.TEXT in column.flags:
+            return lambda rows, strings: check_strings(rows[name], strings)
+        if Is.SUMMED not in column.flags:
+            return lambda rows, _: check_range(what, rows[name], allowed)
+        if Is.WRAPPING not in column.flags:
+            return lambda rows, _: check_sums(self.row, rows, [name], allowed)
+        return None
+
     def check(self, rows: Any, strings: int) -> None:
         """Raises ValueError with the cause."""
-        for column in self.columns:
-            allowed = SIGNED if Is.SIGNED in column.flags else range(column.blank, LIMIT)
-            if Is.TEXT in column.flags:
-                check_strings(rows[column.name], strings)
-            elif Is.SUMMED not in column.flags:
-                check_range(f"{self.row}'s {column.name}", rows[column.name], allowed)
-            elif Is.WRAPPING not in column.flags:
-                check_sums(self.row, rows, [column.name], allowed)
+        for check in self._checks:
+            check(rows, strings)
         if {"start", "end"} <= set(self.names):
             check_intervals(self.row, rows)
             total = (rows["end"] - rows["start"]).sum(dtype=float)
