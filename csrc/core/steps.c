@@ -9,18 +9,6 @@ enum {
     MAX_STEPS_SEARCHED = 256, /* of other loops, for the one that launched some GPU work */
 };
 
-static int64_t length_of(const tp_step *step) { return step->end - step->start; }
-
-static int64_t first_listed(const tp_step_kind *kind) {
-    return tp_max(0, kind->totals.steps - kind->capacity);
-}
-
-/* Null if it has left the list, or there was no memory for one. */
-static tp_step *listed_step(const tp_step_kind *kind, int64_t number) {
-    bool listed = kind->ring && number >= first_listed(kind) && number < kind->totals.steps;
-    return listed ? &kind->ring[number % kind->capacity] : NULL;
-}
-
 tp_steps *tp_steps_new(int64_t (*thread_cpu_ns)(int32_t thread)) {
     tp_steps *steps = calloc(1, sizeof *steps);
     if (steps) {
@@ -31,8 +19,9 @@ tp_steps *tp_steps_new(int64_t (*thread_cpu_ns)(int32_t thread)) {
 }
 
 static void release_requests(const tp_step_kind *kind) {
-    for (int64_t number = first_listed(kind); kind->ring && number < kind->totals.steps; number++) {
-        tp_region_call_release(tp_request_of(listed_step(kind, number)));
+    for (int64_t number = tp_first_listed(kind); kind->ring && number < kind->totals.steps;
+         number++) {
+        tp_region_call_release(tp_request_of(tp_listed_step(kind, number)));
     }
     for (size_t i = 0; kind->ring && i < TP_SLOWEST_OLDER; i++) {
         tp_region_call_release(tp_request_of(&kind->older[i]));
@@ -163,7 +152,7 @@ static int64_t *next_index(tp_steps *steps, int kind) {
     return &steps->next_indices[own_count];
 }
 
-static tp_step completed(tp_steps *steps, const tp_loop *loop, int kind, int64_t now) {
+tp_step tp_completed_step(tp_steps *steps, const tp_loop *loop, int kind, int64_t now) {
     tp_step step = loop->open.step;
     step.index = *next_index(steps, kind);
     step.kind = kind;
@@ -196,8 +185,8 @@ static int64_t claim(tp_steps *steps, tp_interval interval) {
                                                                : interval.end - interval.start;
 }
 
-static void add_to_totals(tp_kind_totals *totals, const tp_step *step, int64_t claimed_ns) {
-    totals->steps_ns += length_of(step);
+void tp_add_to_totals(tp_kind_totals *totals, const tp_step *step, int64_t claimed_ns) {
+    totals->steps_ns += tp_step_length(step);
     totals->own_ns += without_pauses(claimed_ns, step);
     totals->samples += tp_max(0, step->samples);
     totals->tokens += tp_max(0, step->tokens);
@@ -206,9 +195,9 @@ static void add_to_totals(tp_kind_totals *totals, const tp_step *step, int64_t c
 static void keep_if_slow(tp_step_kind *kind, const tp_step *leaving) {
     tp_step *fastest = kind->older;
     for (tp_step *step = fastest; step < kind->older + TP_SLOWEST_OLDER; step++) {
-        fastest = length_of(step) < length_of(fastest) ? step : fastest;
+        fastest = tp_step_length(step) < tp_step_length(fastest) ? step : fastest;
     }
-    bool is_kept = length_of(leaving) > length_of(fastest);
+    bool is_kept = tp_step_length(leaving) > tp_step_length(fastest);
     tp_region_call_release(tp_request_of(is_kept ? fastest : leaving));
     if (is_kept) {
         *fastest = *leaving;
@@ -226,7 +215,7 @@ static void append(tp_steps *steps, const tp_step *step, int64_t claimed_ns, tp_
         }
     }
     int64_t number = kind->totals.steps++;
-    tp_step *place = listed_step(kind, number);
+    tp_step *place = tp_listed_step(kind, number);
     if (place) {
         if (number >= kind->capacity) {
             keep_if_slow(kind, place);
@@ -234,17 +223,17 @@ static void append(tp_steps *steps, const tp_step *step, int64_t claimed_ns, tp_
         *place = *step;
         tp_region_call_retain(tp_request_of(step));
     }
-    add_to_totals(&kind->totals, step, claimed_ns);
+    tp_add_to_totals(&kind->totals, step, claimed_ns);
     steps->count++;
     event->closed = true;
     event->end = step->end;
     event->kind = (int)step->kind;
     event->number = number;
-    event->added_ns = length_of(step);
+    event->added_ns = tp_step_length(step);
 }
 
 void tp_close_step(tp_steps *steps, tp_loop *loop, int kind, int64_t now, tp_step_event *event) {
-    tp_step step = completed(steps, loop, kind, now);
+    tp_step step = tp_completed_step(steps, loop, kind, now);
     ++*next_index(steps, kind);
     append(steps, &step, claim(steps, (tp_interval){step.start, step.end}) + loop->open.claimed_ns,
            event);
@@ -262,22 +251,22 @@ void tp_close_step(tp_steps *steps, tp_loop *loop, int kind, int64_t now, tp_ste
 }
 
 void tp_interrupt_step(tp_steps *steps, tp_loop *loop, int64_t now, tp_step_event *event) {
-    tp_step so_far = completed(steps, loop, TP_STEPS_TRAIN, now);
+    tp_step so_far = tp_completed_step(steps, loop, TP_STEPS_TRAIN, now);
     int64_t claimed_ns = claim(steps, (tp_interval){so_far.start, so_far.end});
-    add_to_totals(&steps->kinds[TP_STEPS_TRAIN].totals, &so_far, claimed_ns);
+    tp_add_to_totals(&steps->kinds[TP_STEPS_TRAIN].totals, &so_far, claimed_ns);
     loop->last_end = so_far.end;
     loop->last_signature = loop->open.signature;
     event->interrupted = true;
-    event->added_ns = length_of(&so_far);
+    event->added_ns = tp_step_length(&so_far);
     reset_open_step(loop);
 }
 
 void tp_extend_step(tp_steps *steps, tp_loop *loop, int64_t now, tp_step_event *event) {
-    tp_step more = completed(steps, loop, TP_STEPS_TRAIN, now);
+    tp_step more = tp_completed_step(steps, loop, TP_STEPS_TRAIN, now);
     more.samples = more.tokens = -1; /* it is the same batch */
     tp_step_kind *kind = &steps->kinds[TP_STEPS_TRAIN];
-    add_to_totals(&kind->totals, &more, claim(steps, (tp_interval){more.start, more.end}));
-    tp_step *step = listed_step(kind, loop->last_number);
+    tp_add_to_totals(&kind->totals, &more, claim(steps, (tp_interval){more.start, more.end}));
+    tp_step *step = tp_listed_step(kind, loop->last_number);
     if (step) {
         step->end = more.end;
         step->closed = now;
@@ -289,7 +278,7 @@ void tp_extend_step(tp_steps *steps, tp_loop *loop, int64_t now, tp_step_event *
     event->extended = true;
     event->kind = loop->last_kind;
     event->number = loop->last_number;
-    event->added_ns = length_of(&more);
+    event->added_ns = tp_step_length(&more);
     reset_open_step(loop);
 }
 
@@ -309,14 +298,14 @@ void tp_discard_steps(tp_steps *steps, tp_loop *loop, uint64_t kinds, tp_step_ev
     for (int id = 0; id < TP_FIRST_NAMED_KIND; id++) {
         tp_step_kind *kind = &steps->kinds[id];
         int64_t count = kind->totals.steps - kind->earlier.steps;
-        const tp_step *newest = listed_step(kind, kind->totals.steps - 1);
+        const tp_step *newest = tp_listed_step(kind, kind->totals.steps - 1);
         if (!(kinds & tp_kind_bit(id))) {
             last_kept_end = count && newest ? tp_max(last_kept_end, newest->end) : last_kept_end;
             continue;
         }
-        for (int64_t number = tp_max(kind->earlier.steps, first_listed(kind));
+        for (int64_t number = tp_max(kind->earlier.steps, tp_first_listed(kind));
              kind->ring && number < kind->totals.steps; number++) {
-            take_in(open, listed_step(kind, number));
+            take_in(open, tp_listed_step(kind, number));
         }
         if (id == TP_STEPS_TRAIN && count) { /* they were its accumulation */
             open->samples += open->samples < 0 ? 0 : kind->totals.samples - kind->earlier.samples;
@@ -366,21 +355,21 @@ void tp_steps_skip_to(tp_steps *steps, int loop, int64_t now) {
 /* The loop's first step of this kind that closed after that time, or null. */
 static tp_step *first_closed_after(const tp_steps *steps, const tp_step_kind *kind, int32_t thread,
                                    int64_t time) {
-    int64_t low = first_listed(kind);
+    int64_t low = tp_first_listed(kind);
     int64_t high = kind->ring ? kind->totals.steps : low;
-    if (low == high || listed_step(kind, high - 1)->closed <= time) {
+    if (low == high || tp_listed_step(kind, high - 1)->closed <= time) {
         return NULL;
     }
     while (low < high) {
         int64_t middle = low + ((high - low) / 2);
-        if (listed_step(kind, middle)->closed <= time) {
+        if (tp_listed_step(kind, middle)->closed <= time) {
             low = middle + 1;
         } else {
             high = middle;
         }
     }
     for (int64_t end = tp_min(kind->totals.steps, low + MAX_STEPS_SEARCHED); low < end; low++) {
-        tp_step *step = listed_step(kind, low);
+        tp_step *step = tp_listed_step(kind, low);
         if (step->closed && (step->thread == thread || steps->source == TP_STEP_CALLER)) {
             return step;
         }
@@ -414,7 +403,7 @@ tp_step tp_steps_annotate(tp_steps *steps, const tp_step_event *event, int64_t r
                           int64_t cpu_bytes, int64_t gpu_bytes) {
     tp_step copy = {.kind = event->kind};
     tp_lock_take(&steps->lock);
-    tp_step *step = listed_step(&steps->kinds[event->kind], event->number);
+    tp_step *step = tp_listed_step(&steps->kinds[event->kind], event->number);
     if (step) {
         step->recording = event->closed ? recording : step->recording;
         step->cpu_bytes = cpu_bytes;
@@ -427,127 +416,5 @@ tp_step tp_steps_annotate(tp_steps *steps, const tp_step_event *event, int64_t r
 
 tp_step *tp_steps_take(tp_steps *steps, int kind, int64_t number) {
     tp_lock_take(&steps->lock);
-    return listed_step(&steps->kinds[kind], number);
-}
-
-/* ---- Reading ---- */
-
-/* Only another step would end it: after an optimizer's or the caller's, what follows is a tail. */
-static bool has_all_but_ended(const tp_steps *steps, const tp_loop *loop) {
-    const tp_open_step *open = &loop->open;
-    return open->step.end && steps->source != TP_STEP_CALLER &&
-           (steps->source == TP_STEP_MODULE || open->evaluates ||
-            (!open->has_backward && !open->has_grad));
-}
-
-static bool peek(tp_steps *steps, int index, tp_step *step) {
-    const tp_loop *loop = &steps->loops[index];
-    bool ended = has_all_but_ended(steps, loop);
-    if (ended) {
-        *step = completed(steps, loop, tp_infer_kind(steps, loop), loop->open.step.end);
-    }
-    return ended;
-}
-
-bool tp_steps_peek(tp_steps *steps, int loop, tp_step *step) {
-    tp_lock_take(&steps->lock);
-    bool ended = peek(steps, loop, step);
-    tp_lock_give(&steps->lock);
-    return ended;
-}
-
-int64_t tp_idle_at_end(tp_steps *steps, int64_t now) {
-    tp_loop loop = steps->loops[steps->last_loop_to_close];
-    tp_step step;
-    if (peek(steps, steps->last_loop_to_close, &step)) {
-        loop.last_kind = (int)step.kind;
-        loop.last_end = step.end;
-    }
-    bool may_idle = (loop.last_kind != TP_NO_KIND || steps->requests.last_end) && !steps->trains &&
-                    steps->source != TP_STEP_CALLER && !loop.open_calls;
-    return may_idle ? tp_idle_since_last_step(steps, &loop, (tp_interval){loop.last_end, now}) : 0;
-}
-
-tp_step_event tp_steps_finish_loop(tp_steps *steps, int index, int64_t now) {
-    tp_step_event event = {.loop = index};
-    tp_lock_take(&steps->lock);
-    tp_loop *loop = &steps->loops[index];
-    if (index == steps->last_loop_to_close) {
-        steps->idle_ns += tp_idle_at_end(steps, now);
-    }
-    int last_loop_to_close = steps->last_loop_to_close;
-    if (has_all_but_ended(steps, loop)) {
-        tp_close_step(steps, loop, tp_infer_kind(steps, loop), now, &event);
-    }
-    steps->last_loop_to_close = last_loop_to_close;
-    tp_lock_give(&steps->lock);
-    return event;
-}
-
-size_t tp_steps_lengths(tp_steps *steps, int id, size_t most, int64_t *lengths) {
-    size_t count = 0;
-    tp_lock_take(&steps->lock);
-    const tp_step_kind *kind = &steps->kinds[id];
-    for (int64_t number = tp_max(first_listed(kind), kind->totals.steps - (int64_t)most);
-         kind->ring && number < kind->totals.steps; number++) {
-        lengths[count++] = length_of(listed_step(kind, number));
-    }
-    tp_lock_give(&steps->lock);
-    return count;
-}
-
-tp_step *tp_steps_copy(tp_steps *steps, int64_t recording, size_t *count) {
-    tp_lock_take(&steps->lock);
-    int64_t room = steps->loop_count;
-    for (const tp_step_kind *kind = steps->kinds; kind < steps->kinds + steps->kind_count; kind++) {
-        room += kind->ring ? TP_SLOWEST_OLDER + kind->totals.steps - first_listed(kind) : 0;
-    }
-    tp_step *copy = malloc((size_t)(room + 1) * sizeof *copy);
-    *count = 0;
-    for (int id = 0; copy && id < steps->kind_count; id++) {
-        const tp_step_kind *kind = &steps->kinds[id];
-        for (size_t i = 0; kind->ring && !recording && i < TP_SLOWEST_OLDER; i++) {
-            copy[*count] = kind->older[i];
-            *count += length_of(&kind->older[i]) > 0;
-        }
-        for (int64_t number = first_listed(kind); kind->ring && number < kind->totals.steps;
-             number++) {
-            copy[*count] = *listed_step(kind, number);
-            *count += !recording || copy[*count].recording == recording;
-        }
-    }
-    int64_t peeked[2] = {0};
-    for (int loop = 0; copy && loop < steps->loop_count; loop++) {
-        if (peek(steps, loop, &copy[*count])) {
-            copy[*count].index += peeked[copy[*count].kind == TP_STEPS_TRAIN]++;
-            ++*count;
-        }
-    }
-    for (size_t i = 0; i < *count; i++) {
-        tp_add_requests_gpu_work(&copy[i]);
-    }
-    tp_lock_give(&steps->lock);
-    return copy;
-}
-
-void tp_steps_totals(tp_steps *steps, int64_t now, tp_run_totals *totals) {
-    tp_lock_take(&steps->lock);
-    *totals = (tp_run_totals){.startup_ns = steps->startup_ns, .idle_ns = steps->idle_ns};
-    memcpy(totals->paused_ns, steps->paused_ns, sizeof steps->paused_ns);
-    for (int kind = 0; kind < steps->kind_count; kind++) {
-        totals->kinds[kind] = steps->kinds[kind].totals;
-    }
-    const tp_busy *claimed = &steps->claimed;
-    int64_t claimed_until = claimed->count ? claimed->intervals[claimed->count - 1].end : 0;
-    for (int loop = 0; now && loop < steps->loop_count; loop++) {
-        tp_step step;
-        if (peek(steps, loop, &step)) {
-            totals->kinds[step.kind].steps++;
-            add_to_totals(&totals->kinds[step.kind], &step,
-                          step.end - tp_max(step.start, claimed_until));
-            claimed_until = tp_max(claimed_until, step.end);
-        }
-    }
-    totals->idle_ns += now ? tp_idle_at_end(steps, now) : 0;
-    tp_lock_give(&steps->lock);
+    return tp_listed_step(&steps->kinds[kind], number);
 }

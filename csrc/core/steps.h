@@ -2,7 +2,8 @@
  *
  * It needs no engine, so it also runs between a sampler's windows. Each function takes the
  * tracker's lock itself. Those that may end a step return what happened, for the caller to pass on
- * to a recording. steps.c keeps the steps, and step_rules.c infers them. */
+ * to a recording. steps.c keeps the steps, step_rules.c infers them, and step_reading.c reads them.
+ */
 #ifndef TP_CORE_STEPS_H
 #define TP_CORE_STEPS_H
 

@@ -6,6 +6,18 @@
 
 static inline uint64_t tp_kind_bit(int kind) { return UINT64_C(1) << kind; }
 
+static inline int64_t tp_step_length(const tp_step *step) { return step->end - step->start; }
+
+static inline int64_t tp_first_listed(const tp_step_kind *kind) {
+    return tp_max(0, kind->totals.steps - kind->capacity);
+}
+
+/* Null if it has left the list, or there was no memory for one. */
+static inline tp_step *tp_listed_step(const tp_step_kind *kind, int64_t number) {
+    bool listed = kind->ring && number >= tp_first_listed(kind) && number < kind->totals.steps;
+    return listed ? &kind->ring[number % kind->capacity] : NULL;
+}
+
 void tp_loop_reset(tp_loop *loop, int32_t thread, int64_t last_end);
 void tp_loop_set_start(tp_loop *loop, int64_t now);
 void tp_loop_set_end(tp_loop *loop, int64_t now);
@@ -20,6 +32,12 @@ int tp_infer_kind(const tp_steps *steps, const tp_loop *loop);
 
 /* In generation, the positions up to the open step's last, with the prompt; else -1. */
 int64_t tp_context_of(const tp_loop *loop, int kind);
+
+/* The open step as it would be listed, if it closed now as that kind. */
+tp_step tp_completed_step(tp_steps *steps, const tp_loop *loop, int kind, int64_t now);
+
+/* `claimed_ns` is the part of its time that no other step has. */
+void tp_add_to_totals(tp_kind_totals *totals, const tp_step *step, int64_t claimed_ns);
 
 /* The open step, which has its end, becomes the loop's last. */
 void tp_close_step(tp_steps *steps, tp_loop *loop, int kind, int64_t now, tp_step_event *event);

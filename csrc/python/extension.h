@@ -21,7 +21,7 @@
     X(fast_ranges)                                                                                 \
     X(first_call)                                                                                  \
     X(light)                                                                                       \
-    X(light_steps)                                                                                 \
+    X(light_gpu)                                                                                   \
     X(hw_counters)                                                                                 \
     X(integer_lists)                                                                               \
     X(model_calls)                                                                                 \

@@ -1,7 +1,8 @@
 /* The light level: what is known of every step, whether or not the engine runs.
  *
- * light_steps.c follows the program's own threads, under the GIL. sampler.c is a thread that takes
- * no GIL and samples their stacks. light.c is the Light type, which starts and reads both. */
+ * light_steps.c and light_gpu.c follow the program's own threads, under the GIL. sampler.c is a
+ * thread that takes no GIL and samples their stacks. light.c is the Light type, which starts and
+ * reads both. */
 #ifndef TP_PYTHON_LIGHT_H
 #define TP_PYTHON_LIGHT_H
 
@@ -94,6 +95,12 @@ typedef struct tp_light {
     tp_watched_kind *kinds[TP_MAX_STEP_KINDS];
 } tp_light;
 
+/* Time past the limit is a wait that the program's next launch would have had. */
+static inline void tp_light_charge_reading(tp_light *light, int64_t began) {
+    enum { LONGEST_READING_NS = 100000 };
+    light->readings_ns += tp_min(tp_now() - began, LONGEST_READING_NS);
+}
+
 /* ---- light_steps.c ---- */
 
 tp_watched_thread *tp_light_own_thread(tp_light *light);
@@ -103,12 +110,22 @@ void tp_light_before_mark(tp_light *light);
 
 void tp_light_follow(tp_light *light, const tp_step_event *event);
 
+/* 0 if unknown. */
+int64_t tp_light_read_resident(tp_light *light);
+
+/* ---- light_gpu.c ---- */
+
+typedef enum { TP_BEGINS_STEP, TP_WITHIN_STEP, TP_MAY_END_STEP } tp_mark_place;
+
+/* Records an event there, if the step can afford one. This may let go of the GIL. */
+void tp_light_mark_gpu(tp_light *light, tp_watched_thread *thread, tp_mark_place place);
+
+/* The thread's step has ended on the host, and waits for its marks. */
+void tp_light_send_to_gpu(tp_light *light, tp_watched_thread *thread, const tp_step_event *event);
+
 /* Gives steps the GPU times that have come. With `collect` it asks CUDA, and may let go of the GIL.
  */
 void tp_light_settle(tp_light *light, bool collect);
-
-/* 0 if unknown. */
-int64_t tp_light_read_resident(tp_light *light);
 
 /* ---- sampler.c; neither needs the GIL ---- */
 

@@ -115,8 +115,8 @@ def _notes(snapshot: Snapshot) -> Iterator[str]:
     if not explained and not np.isin(snapshot.total.table["kind"], _WORK_KINDS).any():
         watched = "module, operator or region" if snapshot.run.detail.ops else "module or region"
         cause = f"no {watched} ran in this process while it was recording"
-        only_timed = snapshot.unrecorded_steps and not snapshot.total.steps
-        yield f"{NOTHING_RECORDED}: {'these steps were only timed' if only_timed else cause}"
+        cause = "these steps were only timed" if snapshot.only_timed else cause
+        yield f"{NOTHING_RECORDED}: {cause}"
     for name, note in _TALLY_NOTES.items():
         if count := snapshot.tallies.get(name):
             yield note.format(count)

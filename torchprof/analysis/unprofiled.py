@@ -85,8 +85,8 @@ class TrueTime:
         self.is_trace = "torchprof" not in snapshot.run.versions
         self.segments = segments(snapshot)
         total = snapshot.total
-        only_timed = snapshot.unrecorded_steps and not total.steps  # the timeline is of other kinds
-        self._replay = None if only_timed else replay_of(snapshot, self.segments)
+        # If its steps were only timed, the timeline is of other kinds.
+        self._replay = None if snapshot.only_timed else replay_of(snapshot, self.segments)
         self._gpus = max(len(snapshot.run.gpus), snapshot.processes)
         self._busy_ns = int(total.table["busy_ns"].sum()) / max(total.steps, 1) / self._gpus
 

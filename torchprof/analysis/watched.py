@@ -27,7 +27,7 @@ def is_whole_run(snapshot: Snapshot) -> bool:
 def only_kind(snapshot: Snapshot) -> str | None:
     """None if it has no steps, or several kinds. If none was recorded, it is the main one."""
     kinds = kinds_of(snapshot)
-    if snapshot.run_steps and snapshot.unrecorded_steps and not snapshot.total.steps:
+    if snapshot.run_steps and snapshot.only_timed:
         totals = snapshot.run_steps.kinds
         kinds = sorted(kinds, key=lambda name: (name != TRAIN, -totals[name].steps_ns))[:1]
     has_steps = snapshot.total.steps or snapshot.unrecorded_steps

@@ -25,6 +25,9 @@ class ColumnTable(Generic[Cells]):
     def __len__(self) -> int:
         return self._count
 
+    def _cells(self, name: str) -> Any:
+        return self.columns[name]
+
     @overload
     def __getitem__(self, which: str) -> Cells: ...
     @overload
@@ -33,9 +36,9 @@ class ColumnTable(Generic[Cells]):
     def __getitem__(self, which: slice | NDArray[Any]) -> Self: ...
     def __getitem__(self, which: Any) -> Any:
         if isinstance(which, str):
-            return self.columns[which]
+            return self._cells(which)
         if isinstance(which, list):
-            cells = np.column_stack([self[name] for name in which])
+            cells = np.column_stack([self._cells(name) for name in which])
             return cells.view([(name, np.int64) for name in which])[:, 0]
         rows = np.arange(self._count)[which]
         chosen = {
@@ -74,7 +77,7 @@ class ColumnTable(Generic[Cells]):
         if not len(rows := np.flatnonzero(where)):
             return self
         changed = {
-            name: np.where(where, value, self[name])
+            name: np.where(where, value, self._cells(name))
             for name, value in values.items()
             if (self.columns[name][rows] != value).any()
         }
@@ -95,9 +98,8 @@ class NarrowTable(ColumnTable[Integers]):
     def of(cls, table: ColumnTable[Integers]) -> Self:
         return cls(len(table), {name: _narrowed(cells) for name, cells in table.columns.items()})
 
-    def __getitem__(self, which: Any) -> Any:
-        found = super().__getitem__(which)
-        return found.astype(np.int64, copy=False) if isinstance(which, str) else found
+    def _cells(self, name: str) -> Any:
+        return self.columns[name].astype(np.int64, copy=False)
 
     @cached_property
     def wide(self) -> ColumnTable[Integers]:

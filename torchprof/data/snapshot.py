@@ -330,6 +330,11 @@ class Snapshot:
         part = join(self.parts)
         return replace(part, table=part.table.wide) if isinstance(part.table, NarrowTable) else part
 
+    @property
+    def only_timed(self) -> bool:
+        """It has steps, but none of them was recorded."""
+        return self.unrecorded_steps > 0 and not any(part.steps for part in self.parts)
+
     @cached_property
     def processes(self) -> int:
         """More than one if ranks were merged."""

@@ -158,8 +158,9 @@ def write(
     if snapshot.processes > 1:
         raise ValueError("merged ranks have no timeline: load one rank's file, and export that")
     if snapshot.run.detail.timeline == "off":
-        nothing = snapshot.unrecorded_steps and not snapshot.total.steps
-        cause = "no step was recorded" if nothing else 'it was recorded with timeline="off"'
+        cause = (
+            "no step was recorded" if snapshot.only_timed else 'it was recorded with timeline="off"'
+        )
         raise ValueError(f"this profile has no timeline: {cause}")
     steps = _chosen_steps(snapshot, choice)
     start = end = None

@@ -117,8 +117,9 @@ def review(
     for name, check in checks.items():
         try:
             if context.step_us <= 0 or len(context.table) <= context.snapshot.processes:
-                only_timed = snapshot.unrecorded_steps and not snapshot.total.steps
-                raise NotCheckedError("no step was recorded" if only_timed else "nothing ran")
+                raise NotCheckedError(
+                    "no step was recorded" if snapshot.only_timed else "nothing ran"
+                )
             if name in GPU_CHECKS:
                 context.require("gpu")
             finding = check(context)

@@ -2,13 +2,12 @@
 
 import statistics
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import NamedTuple
 
 import msgspec
 
 from torchprof import _core
-from torchprof.analysis.overhead import host_cost_us
 from torchprof.data import sampling
 from torchprof.data.slow_steps import SLOW_STEP
 from torchprof.data.snapshot import Detail, Snapshot
@@ -17,6 +16,12 @@ from torchprof.record.policies import aiming
 from torchprof.record.policies import budget as budgets
 from torchprof.record.policies.allocator_cost import AllocatorCost
 from torchprof.record.policies.policy import NO_KIND, Boundary, Policy
+from torchprof.record.policies.window import (
+    Window,
+    only_requests,
+    only_slow_steps,
+    without_requests,
+)
 from torchprof.record.problems import warn_once
 from torchprof.record.recorder import Mode
 from torchprof.record.run import cpu_cores
@@ -40,27 +45,6 @@ NS_PER_STEP, NS_PER_EVENT = 1000, 400
 UNMET = "max_overhead_pct cannot be met"
 
 
-@dataclass
-class _Window:
-    """Its first step makes nodes and wakes CUPTI, and is left out unless its kind ends there."""
-
-    kind: int
-    typical_ns: float  # of the steps before it; 0 if unknown
-    has_memory: bool
-    began: int  # the last change of mode
-    costs_ns: dict[str, int] = field(default_factory=lambda: {"starting": 0})
-    walls: list[int] = field(default_factory=list)
-    kinds: list[int] = field(default_factory=list)  # of those steps
-    last_boundary: int = 0
-    gpu_wait_ns: int = 0  # at its end
-    attached: bool = False
-    keeps_first_step: bool = False
-    keep: bool = False
-    period: int = 0  # of the slow steps that it is aimed at, if any
-    of_requests: bool = False  # it has the first few that begin in it, and none is left out
-    other_ends: int = 0  # of requests in a window of a loop's steps, and the other way round
-
-
 class _Target(NamedTuple):
     """A slow step that is foreseen."""
 
@@ -69,32 +53,13 @@ class _Target(NamedTuple):
     period: int
 
 
-def _only_slow_steps(cycle: Snapshot) -> Snapshot:
-    """A window that was aimed at one is no fair sample of the steps, and stays out of the sums."""
-    return Snapshot(cycle.run, cycle.strings, (), slow_steps=cycle.slow_steps)
-
-
-def _only_requests(cycle: Snapshot, named: dict[str, int]) -> Snapshot | None:
-    """The rest is what older requests and loops did meanwhile, which is of no whole step."""
-    parts = tuple(part for part in cycle.parts if part.steps and part.kind in named)
-    steps = cycle.steps[cycle.steps["compute_ns"] >= 0]
-    return replace(cycle, parts=parts, steps=steps, slow_steps=()) if parts else None
-
-
-def _without_requests(cycle: Snapshot, named: dict[str, int]) -> Snapshot | None:
-    """A window of a loop's steps may have cut them. Only they have no wall time."""
-    parts = tuple(part for part in cycle.parts if part.wall_ns or part.kind not in named)
-    steps = cycle.steps[cycle.steps["compute_ns"] < 0]
-    return replace(cycle, parts=parts, steps=steps) if parts else None
-
-
 class Sampling(Policy):
     def __init__(self, limit_pct: float) -> None:
         super().__init__(limit_pct)
         self.limit_pct = float(limit_pct)
         self.budget = budgets.Budget(self.limit_pct)
         self._allocator = AllocatorCost()
-        self._window: _Window | None = None
+        self._window: Window | None = None
         self._notes: dict[str, None] = {}
         self._obstacle: str | None = None
         self._failed = self._refused_memory = False
@@ -279,7 +244,7 @@ class Sampling(Policy):
         began = self._now()
         self._charge_steps()  # at the allocator's price so far
         affordable = self._allocator.affordable(self._tracker.count, typical, self.budget.limit_pct)
-        self._window = _Window(kind, typical, affordable, began, of_requests=of_requests)
+        self._window = Window(kind, typical, affordable, began, of_requests=of_requests)
         if self._target and self._steps_until_target(kind) == 0 and kind in self._kinds_kept:
             self._window.period, self._target = self._target.period, None
             self._periods.append(self._window.period)
@@ -293,7 +258,7 @@ class Sampling(Policy):
         has_memory = wanted.memory and bool(self._window and self._window.has_memory)
         return msgspec.structs.replace(wanted, memory=has_memory)
 
-    def _continue(self, window: _Window, boundary: Boundary) -> Mode | None:
+    def _continue(self, window: Window, boundary: Boundary) -> Mode | None:
         other_kind = boundary.begins not in (NO_KIND, window.kind)
         if boundary.ended != NO_KIND:
             window.walls += self._tracker.lengths(boundary.ended, 1)
@@ -314,7 +279,7 @@ class Sampling(Policy):
         window.began = self._now()
         return Mode.RECORD
 
-    def _continue_requests(self, window: _Window, boundary: Boundary) -> Mode | None:
+    def _continue_requests(self, window: Window, boundary: Boundary) -> Mode | None:
         tracker = self._tracker
         if boundary.ended == window.kind:
             window.walls += tracker.lengths(window.kind, 1)
@@ -325,14 +290,14 @@ class Sampling(Policy):
         done = not tracker.requests_to_record and not tracker.recorded_requests_open
         return self._close(window, keep=True) if done and not ENGINE.obstacle() else None
 
-    def _close_if_loop_ended(self, window: _Window) -> Mode | None:
+    def _close_if_loop_ended(self, window: Window) -> Mode | None:
         """As when a server warms its model up, and from then on only has requests."""
         window.other_ends += 1
         late = self._now() - window.last_boundary > budgets.SPIKE * window.typical_ns
         ended = late and window.other_ends > budgets.FEWEST_STEPS and not ENGINE.obstacle()
         return self._close(window, keep=False) if ended else None
 
-    def _close(self, window: _Window, keep: bool) -> Mode:
+    def _close(self, window: Window, keep: bool) -> Mode:
         window.gpu_wait_ns, window.began, window.keep = self._wait_for_gpu(), self._now(), keep
         return Mode.OFF
 
@@ -346,14 +311,14 @@ class Sampling(Policy):
             return False
         self._window = None
         costs = window.costs_ns | {"stopping": now - window.began}
-        costs["slower steps"] = self._slowdown_ns(window, cycle)
+        costs["slower steps"] = window.slowdown_ns(cycle)
         if cycle and window.of_requests:
-            cycle = _only_requests(cycle, self._named_kinds())
+            cycle = only_requests(cycle, self._named_kinds())
         elif cycle:
-            cycle = _without_requests(cycle, self._named_kinds())
+            cycle = without_requests(cycle, self._named_kinds())
         if window.period:
             if cycle and window.keep and self._windows_kept:
-                self.session.cycles.add(_only_slow_steps(cycle))
+                self.session.cycles.add(only_slow_steps(cycle))
         elif cycle and window.keep and (cycle.total.steps or window.keeps_first_step):
             self._keep(cycle, window)
         self._unrecorded_from = self._tracker.count
@@ -369,20 +334,7 @@ class Sampling(Policy):
         names = self._tracker.totals()[0]
         return {name: kind for kind, name in enumerate(names, len(_core.STEP_KINDS))}
 
-    def _slowdown_ns(self, window: _Window, cycle: Snapshot | None) -> int:
-        slower_ns = 0
-        if window.walls:
-            first, *others = window.walls
-            slower_ns = budgets.slowdown_ns(first, others, window.gpu_wait_ns, window.typical_ns)
-        unfinished_ns = window.began - window.gpu_wait_ns - window.last_boundary
-        overlong = max([unfinished_ns, *window.walls[1:]]) > budgets.SPIKE * window.typical_ns
-        if cycle and (
-            overlong or window.of_requests
-        ):  # no unrecorded step says how long that should have taken
-            slower_ns = max(slower_ns, round(1e3 * (host_cost_us(cycle) or 0)))
-        return slower_ns
-
-    def _keep(self, cycle: Snapshot, window: _Window) -> None:
+    def _keep(self, cycle: Snapshot, window: Window) -> None:
         if len(window.walls) > 1:
             typical_ns = min(window.typical_ns, statistics.median(window.walls[1:]))
             if self._was_warmup(window.kind, typical_ns):
@@ -410,7 +362,7 @@ class Sampling(Policy):
             if note.startswith(STAYS_LOADED):
                 warn_once(f"{UNMET}: {note}")
 
-    def _refuses_memory(self, window: _Window | None) -> bool:
+    def _refuses_memory(self, window: Window | None) -> bool:
         return bool(window and not window.has_memory and self.session.settings.detail.memory)
 
     def _was_warmup(self, kind: int, typical_ns: float) -> bool:

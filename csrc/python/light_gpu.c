@@ -1,0 +1,176 @@
+/* Marks steps on the GPU with CUDA events, and gives each its span there once it has ended. */
+#include "python/light.h"
+
+enum {
+    MOST_SAVED_MARKS = 64,  /* of credit, and of debt within one step */
+    MARKS_OF_A_STEP = 2,    /* the credit with which one may begin */
+    INNER_MARK_PRICE = 4,   /* in marks, for one within a step: only long steps can spare that */
+    SHORT_STEP = 5,         /* in marks' prices: a longer step can spare the time of several */
+    KEEPING_UP_NS = 100000, /* a GPU that is further behind at a step's end hides that time */
+};
+
+static struct {
+    PyObject *current_stream; /* torch's, from a device; null until CUDA is initialised */
+    bool capturing;           /* on any thread */
+    bool busy;                /* a thread has let go of the GIL inside step_events.c */
+} gpu;
+
+static bool may_call_cuda(const tp_light *light) {
+    return gpu.current_stream && light->marks_gpu && !gpu.capturing && !gpu.busy &&
+           !PyErr_Occurred();
+}
+
+/* It lets go of the GIL, since a launch blocks while the GPU's queue is full. */
+static tp_gpu_mark record_mark(void) {
+    int device = tp_current_device();
+    PyObject *index = device < 0 ? NULL : PyLong_FromLong(device);
+    PyObject *address = index ? PyObject_CallOneArg(gpu.current_stream, index) : NULL;
+    uintptr_t stream = address ? PyLong_AsUnsignedLongLong(address) : 0;
+    Py_XDECREF(index);
+    Py_XDECREF(address);
+    tp_gpu_mark mark = {0};
+    if (address && !PyErr_Occurred() && !gpu.busy) {
+        gpu.busy = true;
+        Py_BEGIN_ALLOW_THREADS;
+        mark = tp_mark_stream(device, stream, tp_now);
+        Py_END_ALLOW_THREADS;
+        gpu.busy = false;
+    }
+    PyErr_Clear();
+    return mark;
+}
+
+static bool has_begun(const tp_watched_thread *thread) {
+    return thread->first_mark.number || thread->began_unmarked;
+}
+
+/* Where the GPU waits for the host, each mark's time adds to the step, and the host's own clock
+ * tells when the step began there. */
+static bool marks_only_end(const tp_light *light, const tp_watched_thread *thread) {
+    return light->gpu_keeps_up && thread->last_step_ns < SHORT_STEP * light->reading_gap_ns;
+}
+
+/* Events are paid for from a credit that grows with time, so short steps get them in turns. */
+static bool affords_mark(tp_light *light, const tp_watched_thread *thread, tp_mark_place place,
+                         int64_t now) {
+    int64_t price = light->reading_gap_ns;
+    light->mark_credit_ns =
+        tp_min(light->mark_credit_ns + now - light->credit_given_at, MOST_SAVED_MARKS * price);
+    light->credit_given_at = now;
+    int64_t least = has_begun(thread) ? -MOST_SAVED_MARKS : MARKS_OF_A_STEP;
+    bool affords = light->mark_credit_ns >=
+                   (place == TP_WITHIN_STEP ? MOST_SAVED_MARKS * 3 / 4 : least) * price;
+    light->mark_credit_ns -= affords * price * (place == TP_WITHIN_STEP ? INNER_MARK_PRICE : 1);
+    return affords;
+}
+
+void tp_light_mark_gpu(tp_light *light, tp_watched_thread *thread, tp_mark_place place) {
+    if (!gpu.current_stream || thread->skips_marks ||
+        (place == TP_BEGINS_STEP && has_begun(thread))) {
+        return;
+    }
+    int64_t began = tp_now();
+    tp_gpu_mark mark = {0};
+    bool is_spared = place != TP_MAY_END_STEP && marks_only_end(light, thread);
+    if (may_call_cuda(light) && !(is_spared && place == TP_WITHIN_STEP) &&
+        affords_mark(light, thread, place, began)) {
+        if (is_spared) {
+            thread->began_unmarked = began;
+            return;
+        }
+        mark = record_mark();
+        tp_allocator_stats stats;
+        if (place == TP_MAY_END_STEP && mark.number && tp_read_allocator(mark.device + 1, &stats)) {
+            thread->allocated_bytes = stats.requested;
+        }
+        tp_light_charge_reading(light, began);
+    }
+    *(place == TP_BEGINS_STEP ? &thread->first_mark : &thread->last_mark) = mark;
+    thread->skips_marks = !mark.number && place != TP_WITHIN_STEP;
+}
+
+/* The span starts when the GPU had finished the step before, or when the host had launched this
+ * one's first phase, whichever came later. False while the GPU is still at it. */
+static bool finish_on_gpu(tp_light *light, const tp_step_on_gpu *sent) {
+    tp_steps *steps = light->tracker->steps;
+    tp_gpu_moment before = {0};
+    tp_gpu_moment first = {0};
+    tp_gpu_moment last = {0};
+    tp_mark_state state = tp_read_mark(sent->last, &last);
+    int device = sent->last.device;
+    bool has_before =
+        sent->before.device == device && tp_read_mark(sent->before, &before) == TP_MARK_REACHED;
+    bool has_first =
+        sent->first.device == device && tp_read_mark(sent->first, &first) == TP_MARK_REACHED;
+    if (state != TP_MARK_REACHED || !(has_before || has_first || sent->began_unmarked)) {
+        return state != TP_MARK_PENDING;
+    }
+    light->gpu_keeps_up = last.behind_ns < KEEPING_UP_NS;
+    int64_t start = has_before ? before.time : INT64_MIN;
+    if (has_first) {
+        start = tp_max(start, first.time - first.behind_ns);
+    } else if (sent->began_unmarked) {
+        start = tp_max(start, last.time - last.behind_ns - (last.host_time - sent->began_unmarked));
+    }
+    int64_t behind_ns = 0;
+    for (tp_gpu_mark mark = has_before ? sent->before : sent->first;
+         mark.number && mark.number < sent->last.number; mark.number++) {
+        tp_gpu_moment moment = {0};
+        tp_read_mark(mark, &moment);
+        behind_ns = tp_max(behind_ns, moment.behind_ns);
+    }
+    tp_step *step = tp_steps_take(steps, sent->kind, sent->number);
+    if (step) {
+        step->gpu_span_ns += tp_max(1, last.time - start);
+        step->gpu_behind_ns = tp_max(step->gpu_behind_ns, behind_ns);
+    }
+    tp_lock_give(&steps->lock);
+    return true;
+}
+
+void tp_light_settle(tp_light *light, bool collect) {
+    if (collect && light->done_on_gpu < light->sent_to_gpu && may_call_cuda(light)) {
+        int device = light->on_gpu[light->done_on_gpu % TP_MAX_STEPS_ON_GPU].last.device;
+        gpu.busy = true;
+        Py_BEGIN_ALLOW_THREADS;
+        tp_collect_marks(device);
+        Py_END_ALLOW_THREADS;
+        gpu.busy = false;
+    }
+    while (!gpu.busy && light->done_on_gpu < light->sent_to_gpu &&
+           finish_on_gpu(light, &light->on_gpu[light->done_on_gpu % TP_MAX_STEPS_ON_GPU])) {
+        light->done_on_gpu++;
+    }
+}
+
+void tp_light_send_to_gpu(tp_light *light, tp_watched_thread *thread, const tp_step_event *event) {
+    if (thread->last_mark.number && light->sent_to_gpu - light->done_on_gpu < TP_MAX_STEPS_ON_GPU) {
+        light->on_gpu[light->sent_to_gpu++ % TP_MAX_STEPS_ON_GPU] =
+            (tp_step_on_gpu){event->kind,        event->number,     thread->last_step_mark,
+                             thread->first_mark, thread->last_mark, thread->began_unmarked};
+    }
+    thread->last_step_mark = thread->last_mark;
+    thread->first_mark = thread->last_mark = (tp_gpu_mark){0};
+    thread->began_unmarked = 0;
+    thread->skips_marks = false;
+    tp_light_settle(light, false);
+}
+
+/* ---- Functions ---- */
+
+static PyObject *mark_gpu_with(PyObject *Py_UNUSED(module), PyObject *current_stream) {
+    Py_XSETREF(gpu.current_stream, current_stream == Py_None ? NULL : Py_NewRef(current_stream));
+    Py_RETURN_NONE;
+}
+
+static PyObject *set_capturing(PyObject *Py_UNUSED(module), PyObject *capturing) {
+    gpu.capturing = capturing == Py_True;
+    Py_RETURN_NONE;
+}
+
+int tp_add_light_gpu(PyObject *module) {
+    static PyMethodDef functions[] = {{"mark_gpu_with", mark_gpu_with, METH_O, NULL},
+                                      {"set_capturing", set_capturing, METH_O, NULL},
+                                      {0}};
+    return PyModule_AddFunctions(module, functions);
+}
