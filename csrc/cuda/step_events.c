@@ -37,11 +37,11 @@ static ring *current_ring(void) {
     CUdevice device = -1;
     if ((!last || last->context != context) && tp_driver.cuCtxGetDevice(&device) == CUDA_SUCCESS &&
         device < TP_MAX_DEVICES) {
-        if (!rings[device] && (rings[device] = calloc(1, sizeof(ring)))) {
-            rings[device]->context = context;
-            rings[device]->device = device;
+        last = rings[device] = rings[device] ? rings[device] : calloc(1, sizeof(ring));
+        if (last && !last->context) {
+            last->context = context;
+            last->device = device;
         }
-        last = rings[device];
     }
     return last && last->context == context && !last->broken ? last : NULL;
 }

@@ -30,7 +30,8 @@ typedef struct {
     int64_t phase_ns[TP_HOST_PHASE_COUNT]; /* since its last step */
     int64_t last_step_end, allocated_bytes;
     tp_gpu_mark last_step_mark, first_mark, last_mark;
-    int64_t began_unmarked; /* when its first phase did, if that has no mark; else 0 */
+    int64_t began_unmarked;  /* when its first phase did, if that has no mark; else 0 */
+    int64_t unmarked_starts; /* in a row */
     int64_t last_step_ns;
     bool trains;      /* its last step did */
     bool skips_marks; /* for the rest of this step */
@@ -91,7 +92,7 @@ typedef struct tp_light {
     long long readings_ns; /* what CUDA events and the resident size have cost */
     tp_step_on_gpu on_gpu[TP_MAX_STEPS_ON_GPU];
     int64_t sent_to_gpu, done_on_gpu;
-    bool gpu_keeps_up; /* it had nothing left to do at the end of the newest step that is known */
+    bool gpu_keeps_up; /* it had little left to do at the end of the newest step that is known */
     tp_watched_kind *kinds[TP_MAX_STEP_KINDS];
 } tp_light;
 

@@ -2,11 +2,12 @@
 #include "python/light.h"
 
 enum {
-    MOST_SAVED_MARKS = 64,  /* of credit, and of debt within one step */
-    MARKS_OF_A_STEP = 2,    /* the credit with which one may begin */
-    INNER_MARK_PRICE = 4,   /* in marks, for one within a step: only long steps can spare that */
-    SHORT_STEP = 5,         /* in marks' prices: a longer step can spare the time of several */
-    KEEPING_UP_NS = 100000, /* a GPU that is further behind at a step's end hides that time */
+    MOST_SAVED_MARKS = 64, /* of credit, and of debt within one step */
+    MARKS_OF_A_STEP = 2,   /* the credit with which one may begin */
+    INNER_MARK_PRICE = 4,  /* in marks, for one within a step: only long steps can spare that */
+    SHORT_STEP = 12,       /* in marks' prices: a longer step can spare the time of several */
+    KEEPING_UP = 4,        /* a GPU keeps up if a step's span is this many times its last delay */
+    MOST_UNMARKED = 15,    /* starts in a row; a marked one corrects the two clocks' drift */
 };
 
 static struct {
@@ -46,8 +47,11 @@ static bool has_begun(const tp_watched_thread *thread) {
 
 /* Where the GPU waits for the host, each mark's time adds to the step, and the host's own clock
  * tells when the step began there. */
-static bool marks_only_end(const tp_light *light, const tp_watched_thread *thread) {
-    return light->gpu_keeps_up && thread->last_step_ns < SHORT_STEP * light->reading_gap_ns;
+static bool can_do_without(const tp_light *light, const tp_watched_thread *thread,
+                           tp_mark_place place) {
+    return light->gpu_keeps_up && thread->last_step_ns < SHORT_STEP * light->reading_gap_ns &&
+           (place == TP_WITHIN_STEP ||
+            (place == TP_BEGINS_STEP && thread->unmarked_starts < MOST_UNMARKED));
 }
 
 /* Events are paid for from a credit that grows with time, so short steps get them in turns. */
@@ -71,7 +75,7 @@ void tp_light_mark_gpu(tp_light *light, tp_watched_thread *thread, tp_mark_place
     }
     int64_t began = tp_now();
     tp_gpu_mark mark = {0};
-    bool is_spared = place != TP_MAY_END_STEP && marks_only_end(light, thread);
+    bool is_spared = can_do_without(light, thread, place);
     if (may_call_cuda(light) && !(is_spared && place == TP_WITHIN_STEP) &&
         affords_mark(light, thread, place, began)) {
         if (is_spared) {
@@ -105,13 +109,13 @@ static bool finish_on_gpu(tp_light *light, const tp_step_on_gpu *sent) {
     if (state != TP_MARK_REACHED || !(has_before || has_first || sent->began_unmarked)) {
         return state != TP_MARK_PENDING;
     }
-    light->gpu_keeps_up = last.behind_ns < KEEPING_UP_NS;
     int64_t start = has_before ? before.time : INT64_MIN;
     if (has_first) {
         start = tp_max(start, first.time - first.behind_ns);
     } else if (sent->began_unmarked) {
         start = tp_max(start, last.time - last.behind_ns - (last.host_time - sent->began_unmarked));
     }
+    light->gpu_keeps_up = KEEPING_UP * last.behind_ns < last.time - start;
     int64_t behind_ns = 0;
     for (tp_gpu_mark mark = has_before ? sent->before : sent->first;
          mark.number && mark.number < sent->last.number; mark.number++) {
@@ -149,6 +153,8 @@ void tp_light_send_to_gpu(tp_light *light, tp_watched_thread *thread, const tp_s
             (tp_step_on_gpu){event->kind,        event->number,     thread->last_step_mark,
                              thread->first_mark, thread->last_mark, thread->began_unmarked};
     }
+    thread->unmarked_starts =
+        thread->first_mark.number ? 0 : thread->unmarked_starts + (thread->began_unmarked != 0);
     thread->last_step_mark = thread->last_mark;
     thread->first_mark = thread->last_mark = (tp_gpu_mark){0};
     thread->began_unmarked = 0;

@@ -233,12 +233,16 @@ def test_an_inference_steps_energy_is_that_of_its_time_on_the_gpu(library):
     assert set(report["checks"]["not_checked"].values()) == {"no step was recorded"}
 
 
-@pytest.mark.parametrize(("host_ms", "gpu_ms", "events"), [(10, 0, 1), (0, 10, 2)])
+# In 32 steps: 32 + 2, or 2 x 32. A busy machine may make a few steps seem of the other sort.
+@pytest.mark.parametrize(
+    ("host_ms", "gpu_ms", "events"),
+    [(10, 0, range(34, 48)), (12, 1, range(34, 48)), (0, 10, range(48, 65))],
+)
 @isolated
 def test_a_short_step_that_the_gpu_keeps_up_with_takes_one_event(library, host_ms, gpu_ms, events):
     gpu, model, counts, spans_us = marking(library), nn.Linear(2, 2), [], []
     level.READING_GAP_NS = 6 * MS  # which leaves no credit for events between the phases
-    model.register_forward_hook(lambda *_: launch(gpu, gpu_ms) or time.sleep(host_ms / 1e3))
+    model.register_forward_hook(lambda *_: time.sleep(host_ms / 1e3) or launch(gpu, gpu_ms))
     with Profiler() as profiler, torch.no_grad():
         for _ in range(80):
             counts.append(gpu.state.events_recorded)
@@ -247,7 +251,7 @@ def test_a_short_step_that_the_gpu_keeps_up_with_takes_one_event(library, host_m
             wait_for(gpu)
             spans_us.append(1e6 * (time.perf_counter() - began))
             time.sleep(0.004)  # which is no part of the span
-    assert statistics.median_low(np.diff(counts[40:])) == events
+    assert counts[72] - counts[40] in events
     measured = [step.gpu_span_us for step in profiler.profile.steps[40:] if step.gpu_span_us]
     assert len(measured) >= 38
     assert statistics.median(measured) == pytest.approx(statistics.median(spans_us), rel=0.1)
