@@ -7,6 +7,9 @@ import runpy
 import pytest
 
 from tests.support import ROOT, isolated
+from torchprof.data import tprof
+from torchprof.data.steps import STEPS
+from torchprof.data.table import NODES
 
 API_PAGES = (
     "one-call",
@@ -52,3 +55,11 @@ def test_links_lead_somewhere():
             headings = re.findall(r"^#+ (.*)", (page.parent / name).read_text(), re.MULTILINE)
             anchors = [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
             assert anchor in ("", *anchors), (page.name, name, anchor)
+
+
+def test_the_formats_page_has_each_section_and_column():
+    page = (ROOT / "docs/file-format.md").read_text()
+    in_first_cells = re.findall(r"`(\w+)`", "".join(re.findall(r"^\|[^|]+", page, re.MULTILINE)))
+    assert set(in_first_cells) >= {*tprof._Document.__struct_encode_fields__, *NODES.names}
+    of_steps = re.search(r"^\| `steps` \|(.*)", page, re.MULTILINE)[1]
+    assert re.findall(r"`([^`]+)`", of_steps) == list(STEPS.names)
