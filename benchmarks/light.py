@@ -123,7 +123,7 @@ class Worker:
         light, count = self.session.light, self.session.tracker.count
         samples = max(self.session.read().python[0].taken, 1)
         return (
-            f"readings {light.native.readings_ns / count / 1e3:.1f} us a step, and a sample "
+            f"{light.native.steps_cost_ns / count / 1e3:.1f} us a step, and a sample "
             f"{light.native.sampler_ns / samples / 1e3:.0f} us of its own thread"
         )
 

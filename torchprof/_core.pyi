@@ -186,7 +186,7 @@ class Light:
     first_interval_ns: int
     reading_gap_ns: int
     least_hang_ns: int
-    readings_ns: int
+    steps_cost_ns: int
     @property
     def sampler_ns(self) -> int: ...
     def __new__(cls, tracker: StepTracker | None, own_folder: bytes, /) -> Self: ...

@@ -298,7 +298,7 @@ static PyTypeObject light_type = {
             MEMBER(first_interval_ns, T_LONGLONG),
             MEMBER(reading_gap_ns, T_LONGLONG),
             MEMBER(least_hang_ns, T_LONGLONG),
-            MEMBER(readings_ns, T_LONGLONG),
+            MEMBER(steps_cost_ns, T_LONGLONG),
             {0},
         },
     .tp_methods =

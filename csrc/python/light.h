@@ -89,17 +89,18 @@ typedef struct tp_light {
     int resident_file;
     int64_t resident_bytes, anonymous_bytes, resident_read_at, started_at, peak_resident_bytes;
     int64_t mark_credit_ns, credit_given_at;
-    long long readings_ns; /* what CUDA events and the resident size have cost */
+    long long steps_cost_ns; /* what it and its tracker have taken of the program's threads */
     tp_step_on_gpu on_gpu[TP_MAX_STEPS_ON_GPU];
     int64_t sent_to_gpu, done_on_gpu;
     bool gpu_keeps_up; /* it had little left to do at the end of the newest step that is known */
     tp_watched_kind *kinds[TP_MAX_STEP_KINDS];
 } tp_light;
 
-/* Time past the limit is a wait that the program's next launch would have had. */
-static inline void tp_light_charge_reading(tp_light *light, int64_t began) {
-    enum { LONGEST_READING_NS = 100000 };
-    light->readings_ns += tp_min(tp_now() - began, LONGEST_READING_NS);
+/* Adds the time since `began` to its cost. Past the limit that was a wait, for a core or for room
+ * in the GPU's queue, which the program would have had anyway. */
+static inline void tp_light_charge(tp_light *light, int64_t began) {
+    enum { LONGEST_NS = 100000 };
+    light->steps_cost_ns += tp_min(tp_now() - began, LONGEST_NS);
 }
 
 /* ---- light_steps.c ---- */

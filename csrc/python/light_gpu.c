@@ -87,7 +87,6 @@ void tp_light_mark_gpu(tp_light *light, tp_watched_thread *thread, tp_mark_place
         if (place == TP_MAY_END_STEP && mark.number && tp_read_allocator(mark.device + 1, &stats)) {
             thread->allocated_bytes = stats.requested;
         }
-        tp_light_charge_reading(light, began);
     }
     *(place == TP_BEGINS_STEP ? &thread->first_mark : &thread->last_mark) = mark;
     thread->skips_marks = !mark.number && place != TP_WITHIN_STEP;

@@ -83,9 +83,8 @@ static void report_error(tp_light *light, tp_host_phase phase) {
     }
 }
 
-static void change_phase(tp_light *light, tp_host_phase phase, int change) {
+static void change_phase(tp_light *light, tp_host_phase phase, int change, int64_t now) {
     tp_watched_thread *thread = tp_light_own_thread(light);
-    int64_t now = tp_now();
     charge_phase(thread, now);
     thread->open[phase] =
         (int)tp_max(0, thread->open[phase] + change); /* it may predate the start */
@@ -118,7 +117,9 @@ void tp_change_phase(tp_host_phase phase, int change) {
     }
     for (size_t i = 0; i < count; i++) {
         if (lights[i]->running) {
-            change_phase(lights[i], phase, change);
+            int64_t now = tp_now();
+            change_phase(lights[i], phase, change, now);
+            tp_light_charge(lights[i], now);
         }
         Py_DECREF(lights[i]);
     }
@@ -126,7 +127,9 @@ void tp_change_phase(tp_host_phase phase, int change) {
 
 void tp_light_before_mark(tp_light *light) {
     Py_INCREF(light);
+    int64_t began = tp_now();
     tp_light_mark_gpu(light, tp_light_own_thread(light), TP_MAY_END_STEP);
+    tp_light_charge(light, began);
     Py_DECREF(light);
 }
 
@@ -152,7 +155,6 @@ static int64_t resident_bytes(tp_light *light, int64_t now) {
     if (now - light->resident_read_at >= gap_ns) {
         tp_light_read_resident(light);
         light->resident_read_at = now;
-        tp_light_charge_reading(light, now);
     }
     return light->resident_bytes;
 }
@@ -231,6 +233,7 @@ static void take_in_discarded(tp_light *light, uint64_t kinds, const tp_step *st
 }
 
 void tp_light_follow(tp_light *light, const tp_step_event *event) {
+    int64_t now = tp_now();
     tp_steps *steps = light->tracker->steps;
     const tp_step *listed = tp_steps_take(steps, event->kind, event->number);
     tp_step step = listed ? *listed : (tp_step){0};
@@ -238,7 +241,6 @@ void tp_light_follow(tp_light *light, const tp_step_event *event) {
     if (!listed) {
         return;
     }
-    int64_t now = tp_now();
     int64_t shift_ns = light->tracker->shift_ns;
     tp_watched_thread *thread = thread_of(light, (int32_t)step.thread);
     charge_phase(thread, now);
@@ -292,4 +294,5 @@ void tp_light_follow(tp_light *light, const tp_step_event *event) {
     tp_lock_take(&light->lock);
     tp_samples_end_step(&light->samples, &thread->queue, &step, event->number, is_request);
     tp_lock_give(&light->lock);
+    tp_light_charge(light, now);
 }

@@ -108,7 +108,12 @@ bool tp_tell_trackers(tp_observation *seen) {
         tp_tracker *tracker = trackers[i];
         if (tracker->process) {
             tracker->events_seen++;
-            ok &= tp_tracker_follow(tracker, now, observe(tracker, now + tracker->shift_ns, seen));
+            int64_t began = i ? tp_now() : now;
+            tp_step_event event = observe(tracker, now + tracker->shift_ns, seen);
+            if (tracker->light) {
+                tp_light_charge(tracker->light, began);
+            }
+            ok &= tp_tracker_follow(tracker, now, event);
         }
         Py_DECREF(tracker);
     }

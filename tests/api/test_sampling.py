@@ -100,6 +100,17 @@ def test_windows_are_spaced_by_their_cost(monkeypatch, tmp_path):
     assert (loaded.steps, loaded.summary) == (profiler.profile.steps, profiler.profile.summary)
 
 
+@pytest.mark.filterwarnings("ignore:.*what each step costs")
+def test_watching_each_step_is_in_the_account():
+    model, costs_ns = small_model(), []
+    with Profiler(max_overhead_pct=1, sample_python=False) as profiler, torch.no_grad():
+        for _ in range(2000):  # most are too close to the last for a reading of memory
+            model(torch.ones(1, 32))
+            costs_ns.append(profiler._session.light.native.steps_cost_ns)
+    assert all(before < after for before, after in itertools.pairwise(costs_ns))
+    assert profiler.profile._snapshot.sampling.costs_ns["watching"] >= costs_ns[-1]
+
+
 def test_a_long_evaluation_in_an_open_window_is_in_the_account_but_not_the_figures():
     calls = 20_000
     with Profiler(max_overhead_pct=1) as profiler:

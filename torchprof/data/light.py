@@ -45,7 +45,7 @@ class Light:
     history: Annotated[Rows, PERIODS]  # each kind's, oldest first
     readings: Annotated[Rows, READINGS]
     peak_resident_bytes: int  # 0 if unknown
-    cost_ns: int  # the CPU time of its threads, and what its readings took on the program's
+    cost_ns: int  # the CPU time of its threads, and what it took of the program's
 
 
 def with_capture(light: Light, start: int, end: int) -> Light:

@@ -132,7 +132,7 @@ class LightLevel:
             history[np.lexsort((history["start"], history["kind"]))],
             self._sensors.readings(),
             self._peak_resident_bytes(),
-            self.background_ns() + self.native.readings_ns,
+            self.background_ns() + self.native.steps_cost_ns,
         )
         python: tuple[samples.Samples, ...] = ()
         if self.native.samples_stacks and (raw := self.native.samples()):

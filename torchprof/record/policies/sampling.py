@@ -40,8 +40,8 @@ REVIEW_NS = 2 * 10**9
 PATIENCE_NS = 600 * 10**9  # before a running job is told that nothing is being recorded
 # A window waits this long for the GPU, or as long as so many steps take.
 WAIT_S, WAIT_STEPS = 1.0, 50
-# Allowances for the step tracker, whose calls are too short to time themselves.
-NS_PER_STEP, NS_PER_EVENT = 1000, 400
+# Allowances for getting into the hooks and reading their arguments, which nothing times.
+NS_PER_STEP, NS_PER_EVENT = 1000, 800
 UNMET = "max_overhead_pct cannot be met"
 
 
@@ -217,7 +217,9 @@ class Sampling(Policy):
         light, costs = self.session.light, self.budget.costs_ns
         share = self.session.working_ns() / max(self.session.elapsed_ns(), 1)
         cores = self._cores if ENGINE.source(Gpu).ready else 1
-        costs["watching"] = light.native.readings_ns + round(share * light.background_ns() / cores)
+        costs["watching"] = light.native.steps_cost_ns + round(
+            share * light.background_ns() / cores
+        )
         costs["saving"] = round(share * self._saving_ns)
 
     # In a window
