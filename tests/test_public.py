@@ -3,6 +3,7 @@
 import dataclasses
 import inspect
 import json
+import zipfile
 
 import pytest
 
@@ -209,6 +210,30 @@ def test_the_figures_in_the_files_of_version_1():
     assert by(cpu, "memory_kind", figure="bytes_at_peak")["parameters"] == 4 * (33 * 64 + 65 * 16)
     assert gpu.summary.flops == 4 * 50 * 2 * 3072**3
     assert by(gpu, "kernel")["Memcpy DtoH (Device -> Pinned)"] == 4 * 50
+
+
+def holds_all_of(kept, saved):
+    if isinstance(saved, dict):
+        return all(name in kept and holds_all_of(kept[name], saved[name]) for name in saved)
+    if isinstance(saved, list):
+        return len(kept) == len(saved) and all(map(holds_all_of, kept, saved))
+    return kept == saved
+
+
+@pytest.mark.parametrize("name", ["full", "sampled"])
+def test_a_file_of_release_0_2_loses_nothing(name, tmp_path):
+    """40 steps of the model above, with a compiled loss, a stall, a checkpoint and 6 requests."""
+    paths = ROOT / f"tests/data/0.2.0/{name}.tprof", tmp_path / "again.tprof"
+    profile = torchprof.load(paths[0])
+    profile.save(paths[1])
+    saved, kept = (json.loads(zipfile.Path(path, "profile.json").read_bytes()) for path in paths)
+    assert holds_all_of(kept, saved)
+    assert {kind.name: kind.steps for kind in profile.step_kinds} == {"train": 40, "score": 6}
+    training = profile.of_kind("train")
+    flops = by(training, "module", figure="flops", phase="forward")["Sequential.0"]
+    assert flops == training.summary.recorded_steps * 2 * 8 * 32 * 64
+    assert profile.to_dict()["slow_steps"][0]["index"] == 30
+    profile.export_html(tmp_path / "page.html")
 
 
 def test_the_integrations():

@@ -5,6 +5,7 @@ import copy
 import ctypes
 import gc
 import mmap
+import re
 import threading
 import time
 
@@ -18,8 +19,9 @@ from tests.stress import stacks
 from tests.support import MIB, isolated, resident_bytes, run_python, threads_and_files
 from torchprof import Profiler, load
 from torchprof.analysis.findings import review
-from torchprof.record.light import hangs
+from torchprof.record.light import hangs, sampler
 from torchprof.record.policies.aiming import foresee
+from torchprof.record.policies.budget import Budget
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*max_overhead_pct cannot")
 every_mode = pytest.mark.parametrize("limit", [None, 5], ids=["always", "sampled"])
@@ -111,6 +113,28 @@ def test_functions_have_their_time_by_their_own_clock_and_the_costliest_is_a_fin
     assert listed["nap"]["by_state_us"]["sleeping"] == pytest.approx(5000, rel=0.5)
     (model,) = (line for line in str(profile).splitlines() if line.startswith("Sequential"))
     assert float(model.partition("%")[0].split()[-1]) < 25  # of the step
+
+
+@pytest.mark.parametrize("limit", [None, 50], ids=["always", "sampled"])
+@isolated
+def test_a_seldom_function_saves_of_the_mean_step_and_not_of_the_typical_one(limit):
+    sampler.CPU_SHARE, took_us = 0.05, []
+    Budget.affords_window = lambda *_: False  # so that the first window is the only one
+
+    def work(index):
+        nap(0.004)
+        if index == 90:
+            began = time.perf_counter()
+            spin(2)
+            took_us.append(1e6 * (time.perf_counter() - began))
+
+    profile = Loop().run(100, work, max_overhead_pct=limit)
+    found, checks = finding(profile, "slow-function"), review(profile._snapshot)
+    assert re.match(r"spin takes .* a step on average,", found.message)
+    assert found.expected_us == pytest.approx(took_us[0] / 100, rel=0.25)
+    all_us = sum(step.wall_time_us for step in profile.steps[1:])
+    assert checks.share(found) == pytest.approx(took_us[0] / all_us, abs=0.12)
+    assert not checks.plan
 
 
 def test_a_function_that_collects_garbage_is_told_so():

@@ -1,7 +1,7 @@
 """Advice: each check is a pure function of a profile without its warm-up."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 from torchprof.analysis.findings import (
     arithmetic,
@@ -78,7 +78,7 @@ class Review:
     true_step_us: float  # and without the profiler, which the shares are of
     peak_bytes: int
     whole_bytes: dict[str, int]  # by finding: what its bytes are a share of, if not that peak
-    replayed: set[str] = field(default_factory=set)  # they save of a typical step, as the plan does
+    whole_us: dict[str, float]  # likewise for its time, if that is not of the mean step
 
     @property
     def idle(self) -> Idle | None:
@@ -87,7 +87,7 @@ class Review:
     def share(self, finding: Finding) -> float:
         """The share of the step that it should save, or else may; or else of the peak."""
         time_us = finding.saves_us if finding.expected_us is None else finding.expected_us
-        step_us = self.true.step_us if finding.id in self.replayed else self.true_step_us
+        step_us = self.whole_us.get(finding.id, self.true_step_us)
         if time_us or not finding.saves_bytes:
             return (time_us or 0) / (step_us or 1)
         return (finding.saves_bytes or 0) / max(
@@ -101,7 +101,9 @@ def review(
     """Unless the snapshot is to be taken `as_is`, its warm-up is left out."""
     context = FindingContext(snapshot if as_is else without_warmup(snapshot), true)
     times = (context.true, context.step_us, context.true_step_us)
-    result = Review([], [], {}, [], *times, context.peak_bytes, context.whole_bytes)
+    result = Review(
+        [], [], {}, [], *times, context.peak_bytes, context.whole_bytes, context.whole_us
+    )
     proposals = []
     checks = CHECKS | (GPU_CHECKS if context.on_gpu or not context.run.detail.gpu else {})
     if (snapshot.steps["positions"] > 0).any():
@@ -131,11 +133,13 @@ def review(
         else:
             proposals.append(finding if isinstance(finding, Proposal) else Proposal(finding, None))
     findings, result.plan[:] = judged(context.true.replay, proposals)
-    result.replayed.update(one.finding.id for one in proposals if one.change is not None)
+    for proposal in proposals:
+        if proposal.change is not None:  # it saves of a typical step, as the plan does
+            result.whole_us[proposal.finding.id] = context.true.step_us
     for one in findings:
+        most_us = max(context.true_step_us, result.whole_us.get(one.id, 0))
         saves_us, expected_us = (
-            time_us and min(time_us, context.true_step_us)
-            for time_us in (one.saves_us, one.expected_us)
+            time_us and min(time_us, most_us) for time_us in (one.saves_us, one.expected_us)
         )
         result.findings.append(
             replace(one, saves_us=saves_us, expected_us=expected_us, step_kind=step_kind or None)

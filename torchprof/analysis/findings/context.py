@@ -58,6 +58,7 @@ class FindingContext:
         self.memory = snapshot.total.memory.get(snapshot.main_device)
         self.peak_bytes = self.memory.peak_bytes if self.memory else 0
         self.whole_bytes: dict[str, int] = {}  # for a check on other memory than that to fill
+        self.whole_us: dict[str, float] = {}  # likewise, on other steps than the recorded ones
 
     def require(self, *details: str) -> None:
         for name in details:

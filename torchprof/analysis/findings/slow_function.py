@@ -9,6 +9,7 @@ from torchprof.analysis.findings.context import FindingContext
 from torchprof.analysis.findings.finding import Finding, NotCheckedError, Proposal
 from torchprof.analysis.functions import Owner
 from torchprof.analysis.python_time import PythonTime, python_time
+from torchprof.analysis.replay import UNEVEN_STEPS
 from torchprof.analysis.summary import outside_calls_us
 from torchprof.data.samples import STATES
 from torchprof.data.table import Kind
@@ -86,14 +87,17 @@ def slow_function(context: FindingContext) -> Proposal | None:
     owner = max(owners, key=lambda one: sum(held_ns(one).values()))
     by_state = held_ns(owner)
     share = sum(by_state.values()) / time.total_ns
-    saves_us = share * context.step_us
-    saves_us = min(saves_us, context.idle_us) if context.on_gpu else saves_us
-    if saves_us < max(SMALLEST_SHARE * context.step_us, SHORTEST_US):
+    mean_us = time.step_us(context.step_us)
+    time_us = share * mean_us
+    # Stalls between the windows are in the samples, but in no recorded step.
+    unseen_us = max(mean_us - context.step_us, 0)
+    saves_us = min(time_us, context.idle_us + unseen_us) if context.on_gpu else time_us
+    if saves_us < max(SMALLEST_SHARE * mean_us, SHORTEST_US):
         return None
     state = max(by_state, key=by_state.__getitem__)
     name = f"This line of {owner.code.name}" if owner.in_loop else owner.code.name
-    takes = duration(share * time.step_us(context.step_us))
-    message = f"{name} takes {takes} a step, and mostly {_DOES[state]}"
+    on_average = " on average" * (mean_us > UNEVEN_STEPS * context.true.recorded_us)
+    message = f"{name} takes {duration(time_us)} a step{on_average}, and mostly {_DOES[state]}"
     if state == "gil" and time.other_thread:
         message += f", which another thread holds in {time.other_thread.code.name}"
     finding = Finding(
@@ -103,4 +107,7 @@ def slow_function(context: FindingContext) -> Proposal | None:
         fix=_FIXES[state],
         saves_us=saves_us,
     )
-    return _without(context, finding, share * context.step_us)
+    if unseen_us > time_us / 2:
+        context.whole_us[finding.id] = mean_us
+        return Proposal(replace(finding, expected_us=saves_us), None)
+    return _without(context, finding, time_us)
