@@ -22,6 +22,7 @@ from torchprof.analysis.findings import review
 from torchprof.record.light import hangs, sampler
 from torchprof.record.policies.aiming import foresee
 from torchprof.record.policies.budget import Budget
+from torchprof.record.recorder import Mode
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*max_overhead_pct cannot")
 every_mode = pytest.mark.parametrize("limit", [None, 5], ids=["always", "sampled"])
@@ -135,6 +136,29 @@ def test_a_seldom_function_saves_of_the_mean_step_and_not_of_the_typical_one(lim
     all_us = sum(step.wall_time_us for step in profile.steps[1:])
     assert checks.share(found) == pytest.approx(took_us[0] / all_us, abs=0.12)
     assert not checks.plan
+
+
+@pytest.mark.parametrize("in_window", [False, True])
+@isolated
+def test_a_seldom_wait_for_data_counts_as_it_does_in_all_steps(in_window):
+    Budget.affords_window = lambda *_: False  # so that the first window is the only one
+    loop, waits_us = Loop(), []
+
+    def fetch(batch):
+        recording = profiler._session.mode is Mode.RECORD
+        if not waits_us and (recording if in_window else batch == [90]):
+            began = time.perf_counter()
+            time.sleep(1)
+            waits_us.append(1e6 * (time.perf_counter() - began))
+
+    with Profiler(max_overhead_pct=50) as profiler:
+        for _ in DataLoader(range(100), collate_fn=fetch):
+            loop.step()
+            nap(0.004)
+    profile = profiler.profile
+    assert finding(profile, "data-loading").saves_us == pytest.approx(waits_us[0] / 100, rel=0.25)
+    assert ("more than their share of slow steps" in words(profile)) or not in_window
+    assert re.search(r"more (loading data|in the phase data|in .*DataLoader.*data)", words(profile))
 
 
 def test_a_function_that_collects_garbage_is_told_so():

@@ -59,10 +59,7 @@ class PythonTime:
 
     def step_us(self, recorded_us: float) -> float:
         """The mean of the steps that were sampled, given that of the recorded ones."""
-        periods = watched.steady_periods(self._snapshot)
-        if not self._snapshot.unrecorded_steps or not len(periods):
-            return recorded_us
-        return float(periods["wall_ns"].sum(dtype=float) / periods["steps"].sum(dtype=float)) / 1e3
+        return watched.mean_us(self._snapshot) or recorded_us
 
     def tree(self, phase: str) -> Call:
         """From the innermost function that is on every stack. A function's own time is by line."""

@@ -6,12 +6,16 @@ from dataclasses import dataclass
 import numpy as np
 
 from torchprof import _core
+from torchprof.analysis import watched
 from torchprof.analysis.compiled import REGION, compiled_time
 from torchprof.analysis.module_gaps import module_notes
 from torchprof.analysis.overhead import overhead_pct
+from torchprof.analysis.replay import UNEVEN_STEPS, is_outlier
 from torchprof.analysis.uncounted import uncounted_notes
 from torchprof.data.snapshot import LOSS_TALLIES, Snapshot
+from torchprof.data.steps import lengths_ns
 from torchprof.data.table import ANY_DEVICE, CPU, GPU_KINDS, OTHER, Kind, group
+from torchprof.data.units import duration
 
 NOTHING_RECORDED = "nothing was recorded"
 WELL_ATTRIBUTED_PCT = 99
@@ -73,6 +77,18 @@ def _sample_notes(snapshot: Snapshot) -> Iterator[str]:
             yield f"the stacks of {lost:,} of {taken:,} Python samples {cause}, and are incomplete"
 
 
+def _skew_notes(snapshot: Snapshot) -> Iterator[str]:
+    lengths, all_us = lengths_ns(snapshot.steps), watched.mean_us(snapshot)
+    if all_us and snapshot.sampling and is_outlier(lengths).any():
+        recorded_us = float(lengths.mean()) / 1e3
+        if recorded_us > UNEVEN_STEPS * max(all_us, float(np.median(lengths)) / 1e3):
+            yield (
+                f"the recorded steps average {duration(recorded_us)} and all steps "
+                f"{duration(all_us)}: the windows met more than their share of slow steps, which "
+                "weigh too much in the tables"
+            )
+
+
 def _attributed_pct(snapshot: Snapshot) -> float | None:
     table = snapshot.total.table
     one_name = table.replaced(name=np.minimum(table["name"], 1))  # which leaves four groups at most
@@ -113,8 +129,8 @@ def _notes(snapshot: Snapshot) -> Iterator[str]:
     yield from snapshot.notes
     explained = any(note.startswith(NOTHING_RECORDED) for note in snapshot.notes)
     if not explained and not np.isin(snapshot.total.table["kind"], _WORK_KINDS).any():
-        watched = "module, operator or region" if snapshot.run.detail.ops else "module or region"
-        cause = f"no {watched} ran in this process while it was recording"
+        seen = "module, operator or region" if snapshot.run.detail.ops else "module or region"
+        cause = f"no {seen} ran in this process while it was recording"
         cause = "these steps were only timed" if snapshot.only_timed else cause
         yield f"{NOTHING_RECORDED}: {cause}"
     for name, note in _TALLY_NOTES.items():
@@ -130,6 +146,7 @@ def _notes(snapshot: Snapshot) -> Iterator[str]:
     yield from uncounted_notes(snapshot)
     yield from module_notes(snapshot)
     yield from _sample_notes(snapshot)
+    yield from _skew_notes(snapshot)
     if count := _calls_under_other(snapshot, Kind.REGION, "name"):
         yield (
             f"{count:,} region calls, past {_core.MAX_REGIONS_PER_PARENT} names at one place, "

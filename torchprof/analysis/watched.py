@@ -85,6 +85,14 @@ def steady_periods(snapshot: Snapshot) -> Rows:
     return periods[periods["index"] >= first_steady_index(snapshot)]
 
 
+def mean_us(snapshot: Snapshot, column: str = "wall_ns") -> float | None:
+    """Of a time in all steps after the warm-up. None if they were all recorded, or are unknown."""
+    periods = steady_periods(snapshot)
+    if not snapshot.unrecorded_steps or not len(periods):
+        return None
+    return float(periods[column].sum(dtype=float) / periods["steps"].sum(dtype=float)) / 1e3
+
+
 def most_gpu_bytes(snapshot: Snapshot) -> int:
     """The most that was seen allocated at a step's end, if some steps were not recorded; else 0."""
     if not snapshot.light or not snapshot.unrecorded_steps:

@@ -29,6 +29,8 @@ def _cause(step: SlowStep, cause: Cause) -> tuple[float, str]:
     place = f"{step.function} ({file})"
     outside = (step.outside_time_us or 0) >= cause.extra_time_us / 2
     more = "more outside modules and operators," if outside else "more"
+    loading_us = sum(growth.extra_time_us for growth in step.phases if growth.phase == "data")
+    more = "more loading data," if loading_us >= cause.extra_time_us / 2 else more
     texts = {
         "checkpoint": "saving a checkpoint",
         "gpu": "waiting for the GPU" + f" in {place}" * bool(cause.where),
