@@ -33,6 +33,7 @@ from torchprof.record import autosave
 
 NAMES = ("control", "control again", "sampled")
 COSTLIEST = 10
+HEAD_START_NS = 86_400 * 10**9
 
 
 def per_step_us(profile: Profile) -> dict[str, float]:
@@ -77,6 +78,8 @@ class Worker:
         autosave.INTERVAL_S /= share_of_time
         output = Path(self.folder, "sampled.tprof") if save else None
         self.profiler = Profiler(max_overhead_pct=limit_pct, output=output)
+        # A step that seems to end before its window began is left out, so the clock starts ahead.
+        self.profiler._session.tracker.shift_ns = HEAD_START_NS
         self.profiler.start()
         self.paused_at = _core.now()
 

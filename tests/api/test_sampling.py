@@ -100,6 +100,35 @@ def test_windows_are_spaced_by_their_cost(monkeypatch, tmp_path):
     assert (loaded.steps, loaded.summary) == (profiler.profile.steps, profiler.profile.summary)
 
 
+@pytest.mark.parametrize("kept", [0, 1])
+@pytest.mark.filterwarnings("ignore:.*(max_overhead_pct cannot|no window held)")
+def test_windows_that_yield_nothing_are_not_tried_for_ever(kept, monkeypatch):
+    """Each takes 10,000 s, of which 1% of the run's 500 steps of 100 s pays for none."""
+    profiler, start, keep = (
+        Profiler(max_overhead_pct=1),
+        Recording.__init__,
+        sampling.Sampling._keep,
+    )
+
+    def slow_start(*args, **kwargs):
+        advance(profiler, 10_000)
+        start(*args, **kwargs)
+
+    monkeypatch.setattr(Recording, "__init__", slow_start)
+    monkeypatch.setattr(budget, "LATER_START_NS", 10_000 * SECOND)
+    monkeypatch.setattr(
+        sampling.Sampling, "_keep", lambda *all: all[0]._windows_kept < kept and keep(*all)
+    )
+    with profiler:
+        for index in range(500):
+            add_once()
+            advance(profiler, 100)
+            profiler.step("later" if index > 20 else "first")
+    assert profiler.profile._snapshot.sampling.windows == 24
+    notes = profiler.profile.quality.notes
+    assert ("nothing was recorded: no window held a whole step" in notes) == (not kept)
+
+
 @pytest.mark.filterwarnings("ignore:.*what each step costs")
 def test_watching_each_step_is_in_the_account():
     model, costs_ns = small_model(), []

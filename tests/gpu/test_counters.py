@@ -52,7 +52,9 @@ def check_modules(profile, phase, runs, tensors):
     rows = {row.module: row for row in profile.rows("module", phase=phase)}
     assert rows["Net.fc"].tensor_active_pct > 75
     assert rows["Net.act"].tensor_active_pct < 8  # some plain instructions use that pipe
-    assert rows["Net.act"].dram_bytes == pytest.approx(runs * tensors * 512 * MIB, rel=0.05)
+    moved, cache = tensors * 512 * MIB, torch.cuda.get_device_properties().L2_cache_size
+    # What the product has left in the cache need not come from memory.
+    assert 0.97 * (moved - cache) < rows["Net.act"].dram_bytes / runs < 1.05 * moved
 
 
 def test_modules_have_their_figures_forward_and_backward_and_the_report_their_limits():

@@ -11,6 +11,9 @@ CAUSES = (
 )
 HEADROOM = 0.85  # of the limit: the next window may cost more than the last
 FEWEST_STEPS, MOST_STEPS, WINDOW_NS = 3, 32, 30_000_000
+MOST_OVERDRAFTS = (
+    24  # windows after which the account is past the limit; later ones must be paid for
+)
 SPIKE = 3  # times the typical step; recording does not slow one that much
 LATER_START_NS = 30_000_000  # what the first window takes beyond this to start happens only once
 LONGEST_FIRST_STEP_COST_NS = 250_000_000
@@ -43,7 +46,7 @@ class Budget:
         self.costs_ns: Counter[str] = Counter(dict.fromkeys(CAUSES, 0))
         self.windows = 0
         self._recent: deque[int] = deque(maxlen=3)
-        self._attaches = 0
+        self._attaches = self._overdrafts = 0
         self._last_window_at = 0
 
     def add_window(self, costs_ns: dict[str, int], elapsed: int, attached: bool) -> None:
@@ -54,7 +57,12 @@ class Budget:
         self._recent.append(sum(costs_ns.values()) - once_ns)
         self.windows += 1
         self._attaches += attached
+        self._overdrafts += self.costs_ns.total() > self.limit_pct / 100 * elapsed
         self._last_window_at = elapsed
+
+    def gives_credit(self) -> bool:
+        """A window that is tried until it succeeds must not be tried for ever."""
+        return self._overdrafts < MOST_OVERDRAFTS
 
     def _least_gap_ns(self) -> int:
         doublings = min(self._attaches // ATTACHES_PER_DOUBLING, 32)

@@ -326,9 +326,11 @@ class Sampling(Policy):
         self._unrecorded_from = self._tracker.count
         costs["adding up"] = self._now() - now
         self.budget.add_window(costs, self.session.working_ns(), window.attached)
+        self._on_credit &= self.budget.gives_credit()
         if not self._on_credit:
             self._tracker.zero_bits = self.budget.zero_bits(window.typical_ns)
         lacking = len(self._kinds_kept) < KINDS_ON_CREDIT and not self._on_credit
+        lacking &= self.budget.gives_credit()
         self._tracker.wake_on_kinds = ~sum(1 << kind for kind in self._kinds_kept) * lacking
         return False  # it is added above, so that the time for that is in the account
 
@@ -419,6 +421,8 @@ class Sampling(Policy):
             )
         if self._obstacle:
             return f"nothing was recorded: steps ended inside {self._obstacle}"
+        if not self.budget.gives_credit():
+            return "nothing was recorded: no window held a whole step"
         return (
             "nothing was recorded: max_overhead_pct waits until steps take even times, and "
             "this run had too few; record it without the option"
