@@ -84,63 +84,33 @@ static int64_t read_integers(const char *at, const char *last, int64_t *cells, b
     return at == last ? count : -1;
 }
 
-typedef struct {
-    Py_buffer text;
-    PyObject *cells; /* bytes, with room for as many as the text could hold */
-    int64_t count;
-    bool varies;
-} parsed_list;
-
-static void parse_list(parsed_list *list) {
-    const char *text = list->text.buf;
-    Py_ssize_t last = list->text.len - 1;
-    void *cells = PyBytes_AS_STRING(list->cells);
-    bool is_list = last > 0 && text[0] == '[' && text[last] == ']';
-    list->count = is_list ? read_integers(text, &text[last], cells, &list->varies) : -1;
-}
-
-static PyObject *describe_list(parsed_list *list) {
-    if (list->count < 0) {
+/* The count, and the bytes of all cells or else of the one value that they have. None if the text
+ * is not a list of 64-bit integers. */
+static PyObject *parse_integers(PyObject *Py_UNUSED(module), PyObject *args) {
+    Py_buffer buffer;
+    if (!PyArg_ParseTuple(args, "y*", &buffer)) {
+        return NULL;
+    }
+    const char *text = buffer.buf;
+    Py_ssize_t size = sizeof(int64_t);
+    PyObject *cells = PyBytes_FromStringAndSize(NULL, ((buffer.len / 2) + 1) * size);
+    int64_t count = -1;
+    bool varies = false;
+    if (cells && buffer.len >= 2 && text[0] == '[' && text[buffer.len - 1] == ']') {
+        PyThreadState *released = tp_release_gil_for((size_t)buffer.len / 2);
+        count =
+            read_integers(text, &text[buffer.len - 1], (void *)PyBytes_AS_STRING(cells), &varies);
+        tp_take_gil_back(released);
+    }
+    PyBuffer_Release(&buffer);
+    if (cells && count < 0) {
+        Py_DECREF(cells);
         Py_RETURN_NONE;
     }
-    Py_ssize_t kept = list->varies ? list->count : list->count > 0;
-    return _PyBytes_Resize(&list->cells, kept * (Py_ssize_t)sizeof(int64_t)) < 0
-               ? NULL
-               : Py_BuildValue("LO", (long long)list->count, list->cells);
-}
-
-/* For each text, the count, and the bytes of all cells or else of the one value that they have.
- * None for one that is not a list of 64-bit integers. A table's columns come together, so that the
- * GIL is released once for all of them. */
-static PyObject *parse_integers(PyObject *Py_UNUSED(module), PyObject *texts) {
-    size_t count = (size_t)PyTuple_GET_SIZE(texts);
-    parsed_list *lists = PyMem_Calloc(count + 1, sizeof *lists);
-    PyObject *results = lists ? PyList_New(0) : PyErr_NoMemory();
-    size_t most_cells = 0;
-    for (size_t i = 0; results && i < count; i++) {
-        if (PyObject_GetBuffer(PyTuple_GET_ITEM(texts, i), &lists[i].text, PyBUF_SIMPLE) == 0) {
-            size_t cells = ((size_t)lists[i].text.len / 2) + 1;
-            lists[i].cells = PyBytes_FromStringAndSize(NULL, (Py_ssize_t)(cells * sizeof(int64_t)));
-            most_cells += cells;
-        }
-        if (!lists[i].cells) {
-            Py_CLEAR(results);
-        }
+    if (!cells || _PyBytes_Resize(&cells, (varies ? count : count > 0) * size) < 0) {
+        return NULL;
     }
-    PyThreadState *released = tp_release_gil_for(most_cells);
-    for (size_t i = 0; results && i < count; i++) {
-        parse_list(&lists[i]);
-    }
-    tp_take_gil_back(released);
-    for (size_t i = 0; lists && i < count; i++) {
-        if (results) {
-            tp_append(&results, describe_list(&lists[i]));
-        }
-        Py_XDECREF(lists[i].cells);
-        PyBuffer_Release(&lists[i].text);
-    }
-    PyMem_Free(lists);
-    return results;
+    return Py_BuildValue("LN", (long long)count, cells);
 }
 
 int tp_add_integer_lists(PyObject *module) {

@@ -2,7 +2,6 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -62,8 +61,9 @@ def compiled_functions(snapshot: Snapshot) -> list[CompiledFunction]:
 
 def markers(snapshot: Snapshot, name: str) -> NDArray[np.bool_]:
     table = snapshot.total.table
-    numbers: Sequence[int] = [n for n, text in enumerate(snapshot.strings) if text == name]
-    chosen: NDArray[np.bool_] = (table["kind"] == Kind.MARKER) & np.isin(table["name"], numbers)
+    chosen: NDArray[np.bool_] = table["kind"] == Kind.MARKER
+    names = table["name"][chosen]
+    chosen[chosen] = np.isin(names, [n for n in np.unique(names) if snapshot.strings[n] == name])
     return chosen
 
 

@@ -141,9 +141,9 @@ class Layout:
 
     def _parsed(self, lists: Lists) -> dict[str, Integers]:
         """Ignores the columns that it does not know."""
-        found, names = {}, [name for name in self.names if name in lists]
-        for name, parsed in zip(names, _core.parse_integers(*map(lists.get, names)), strict=True):
-            if not parsed:
+        found = {}
+        for name in filter(lists.__contains__, self.names):
+            if not (parsed := _core.parse_integers(lists[name])):
                 raise ValueError(
                     f"its column {name!r} is no list of integers, or has one that is too large"
                 )
