@@ -32,7 +32,8 @@ def test_the_report_fits_80_columns_folds_blocks_and_has_no_gpu_columns(profile,
 def test_a_saved_report_is_one_plain_screen(path, monkeypatch):
     monkeypatch.setenv("COLUMNS", "80")
     lines = str(load(path)).splitlines()
-    assert len(lines) <= 50
+    has_every_section = path.parent.name == "0.2.0"  # a hang, requests, compiles and several kinds
+    assert len(lines) <= (60 if has_every_section else 50)
     assert all(len(line) <= 80 and line.isascii() and line.isprintable() for line in lines)
 
 
