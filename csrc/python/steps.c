@@ -107,7 +107,8 @@ bool tp_tell_trackers(tp_observation *seen) {
     for (size_t i = 0; i < count; i++) {
         tp_tracker *tracker = trackers[i];
         if (tracker->process) {
-            tracker->events_seen++;
+            tracker->events_seen +=
+                seen->what != TP_SAW_PAUSE || seen->pause != TP_PAUSE_COLLECTING;
             int64_t began = i ? tp_now() : now;
             tp_step_event event = observe(tracker, now + tracker->shift_ns, seen);
             if (tracker->light) {

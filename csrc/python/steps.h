@@ -26,9 +26,9 @@ typedef struct tp_tracker {
     long long wake_at;
     long long wake_at_count;
     int zero_bits;
-    long long wake_on_kinds; /* a bit for each; also when a step of one may be beginning */
-    long long events_seen;
-    long long requests_to_record;     /* of those that begin from now on; -1 for all */
+    long long wake_on_kinds;      /* a bit for each; also when a step of one may be beginning */
+    long long events_seen;        /* but for collections of garbage, which are no sign of a step */
+    long long requests_to_record; /* of those that begin from now on; -1 for all */
     long long recorded_requests_open; /* in its recording */
 } tp_tracker;
 

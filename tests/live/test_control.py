@@ -30,7 +30,7 @@ from torchprof.live.protocol import REFUSAL, AskCapture
 from torchprof.record.engine import ENGINE
 
 JOB = """
-import multiprocessing
+import gc, multiprocessing
 
 def trainer(model):
     import torch
@@ -48,6 +48,7 @@ def server(model):
         time.sleep(0.2)
         if os.path.exists("requests"):
             os.remove("requests")
+            gc.collect(0)  # which is no sign that a step is under way
             infer(4, model)
 
 if __name__ == "__main__":
