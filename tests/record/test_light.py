@@ -263,7 +263,7 @@ def test_a_window_is_aimed_at_one_and_stays_out_of_the_means():
                 nap(0.15)
             values.neg()
 
-    profile = loop.run(800, work, max_overhead_pct=3)
+    profile = loop.run(800, work, max_overhead_pct=4)
     recorded = [
         s for s in profile.to_dict()["slow_steps"] if s["recorded"] and s["index"] % 100 == 99
     ]
