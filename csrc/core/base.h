@@ -13,6 +13,9 @@
 #define TP_HOT static inline __attribute__((always_inline))
 #define TP_APART __attribute__((noinline))
 #define TP_WHOLE __attribute__((flatten)) /* takes in all that it calls, but what is apart */
+/* For what every step runs while nothing records. That code is out of the caches each time, and the
+ * linker puts it together, on few pages. */
+#define TP_EVERY_STEP __attribute__((hot))
 /* Between fields that one thread writes often and those that others read, or each write would
  * take the cache line from all of them. Processors fetch lines in pairs. */
 #define TP_GAP(name) char name[128]

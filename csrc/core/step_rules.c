@@ -4,8 +4,6 @@
 #include "core/steps_internal.h"
 
 enum {
-    /* A pause of this length between two models' calls, and of twice the first, parts two steps. */
-    LONGEST_GAP_IN_STEP_NS = 50000000,
     /* A matrix of one row may be a batch of one. It is decoding if enough follow without a pause.
      */
     LONGEST_GAP_IN_DECODING_NS = 10000000,
@@ -213,7 +211,7 @@ static bool starts_new_step(const tp_steps *steps, const tp_loop *loop, const tp
         return false; /* the step's model was its encoder */
     }
     int64_t gap = call->start - open->step.end - loop->new_pauses_ns[TP_PAUSE_COMPILING];
-    if (!open->has_grad && gap > LONGEST_GAP_IN_STEP_NS &&
+    if (!open->has_grad && gap > TP_LONGEST_GAP_IN_STEP_NS &&
         gap > 2 * (open->step.end - open->step.start)) {
         return true;
     }
@@ -254,7 +252,7 @@ static void lead_step(tp_steps *steps, tp_loop *loop, const tp_model_call *call,
     if (event->may_change) {
         event->next_kind = guess_kind(steps, loop, call);
     }
-    bool leaves_gaps = !steps->trains && steps->source != TP_STEP_CALLER && !loop->open_calls;
+    bool leaves_gaps = tp_steps_measure_idle_time(steps) && !loop->open_calls;
     if (leaves_gaps && tp_infer_kind(steps, loop) != TP_STEPS_DECODE) {
         note_gap(steps, loop, open->step.start);
     }
@@ -358,7 +356,7 @@ tp_step_event tp_steps_end_call(tp_steps *steps, int32_t thread, int64_t now,
     loop->taken_call = 0;
     if (taken && returned) {
         tp_loop_set_end(loop, now);
-        if (steps->thread_cpu_ns && !steps->trains && steps->source != TP_STEP_CALLER) {
+        if (steps->thread_cpu_ns && tp_steps_measure_idle_time(steps)) {
             loop->cpu_ns_at_last_end = steps->thread_cpu_ns(thread);
         }
     } else if (taken && !loop->open.step.end && !loop->open.has_batch) {

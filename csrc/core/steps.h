@@ -19,6 +19,8 @@ enum {
     TP_MAX_STEP_KINDS = 64,
     TP_MAX_KIND_NAME_BYTES = 200,
     TP_MAX_LOOPS = 64,
+    /* A pause of this length between two models' calls, and of twice the first, parts two steps. */
+    TP_LONGEST_GAP_IN_STEP_NS = 50000000,
 };
 
 /* The kinds that need no name. Python settles what they are called, once it knows the whole run.
@@ -210,6 +212,11 @@ typedef struct {
     } requests;
     int64_t recordings; /* how many have followed it */
 } tp_steps;
+
+/* Only then may the program wait for work between steps, which its threads' clocks tell. */
+static inline bool tp_steps_measure_idle_time(const tp_steps *steps) {
+    return !steps->trains && steps->source != TP_STEP_CALLER;
+}
 
 /* What a recording must do about an event. Zeroed, it is nothing. */
 typedef struct {

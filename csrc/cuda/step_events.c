@@ -28,7 +28,7 @@ typedef struct {
 static ring *rings[TP_MAX_DEVICES];
 
 /* Null unless the calling thread has the context in which its device's events were made. */
-static ring *current_ring(void) {
+TP_EVERY_STEP static ring *current_ring(void) {
     static ring *last; /* which saves asking the driver for the device */
     CUcontext context = NULL;
     if (!tp_driver_loaded() || tp_driver.cuCtxGetCurrent(&context) != CUDA_SUCCESS || !context) {
@@ -91,7 +91,8 @@ void tp_collect_marks(int device) {
     }
 }
 
-tp_gpu_mark tp_mark_stream(int device, uintptr_t stream_address, int64_t (*now)(void)) {
+TP_EVERY_STEP tp_gpu_mark tp_mark_stream(int device, uintptr_t stream_address,
+                                         int64_t (*now)(void)) {
     CUstream stream = (CUstream)stream_address; // NOLINT(performance-no-int-to-ptr)
     CUstreamCaptureStatus capture = CU_STREAM_CAPTURE_STATUS_NONE;
     ring *own = rings[device];

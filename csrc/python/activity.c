@@ -45,7 +45,7 @@ static stack_activity *find_activity(uintptr_t stack) {
     return idle;
 }
 
-tp_thread_activity *tp_own_activity(void) {
+TP_EVERY_STEP tp_thread_activity *tp_own_activity(void) {
     if (TP_UNLIKELY(!own.activity.id)) {
         own.activity.id = (int32_t)syscall(SYS_gettid);
     }

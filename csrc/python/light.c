@@ -2,12 +2,22 @@
 #include "python/light.h"
 
 #include "core/threads.h"
+#include "python/deferred.h"
 
 #include <fcntl.h>
 #include <structmember.h>
 #include <unistd.h>
 
 static bool is_ours(const tp_light *light) { return light->process == getpid(); }
+
+/* With the steps that its tracker has deferred. */
+static tp_light *caught_up(PyObject *self) {
+    tp_light *light = (tp_light *)self;
+    if (light->tracker && is_ours(light)) {
+        tp_caught_up(light->tracker);
+    }
+    return light;
+}
 
 /* It keeps the GIL: the sampler never takes that, and ends within one sample. */
 static void stop(tp_light *light) {
@@ -35,13 +45,13 @@ static void stop(tp_light *light) {
 }
 
 static PyObject *light_stop(PyObject *self, PyObject *Py_UNUSED(unused)) {
-    stop((tp_light *)self);
+    stop(caught_up(self));
     Py_RETURN_NONE;
 }
 
 /* Gives errno if stacks are to be sampled but cannot be, and else 0. */
 static PyObject *light_start(PyObject *self, PyObject *Py_UNUSED(unused)) {
-    tp_light *light = (tp_light *)self;
+    tp_light *light = caught_up(self);
     if (light->running || !is_ours(light) || light->cpu_share <= 0) {
         return PyErr_Format(PyExc_RuntimeError, "the light level cannot be started");
     }
@@ -68,7 +78,7 @@ static PyObject *light_start(PyObject *self, PyObject *Py_UNUSED(unused)) {
 }
 
 static PyObject *light_settle(PyObject *self, PyObject *Py_UNUSED(unused)) {
-    tp_light *light = (tp_light *)self;
+    tp_light *light = caught_up(self);
     if (light->tracker && is_ours(light)) {
         tp_light_settle(light, true);
     }
@@ -76,7 +86,7 @@ static PyObject *light_settle(PyObject *self, PyObject *Py_UNUSED(unused)) {
 }
 
 static PyObject *light_stuck(PyObject *self, PyObject *Py_UNUSED(unused)) {
-    tp_light *light = (tp_light *)self;
+    tp_light *light = caught_up(self);
     int64_t now = light->last_asked = tp_now();
     int64_t since = light->running ? tp_light_stuck_since(light, now) : 0;
     int main = light->main_thread;
@@ -89,7 +99,7 @@ static PyObject *light_stuck(PyObject *self, PyObject *Py_UNUSED(unused)) {
 
 static PyObject *light_slow_steps(PyObject *self, PyObject *argument) {
     size_t id = PyLong_AsSize_t(argument);
-    const tp_watched_kind *kind = ((tp_light *)self)->kinds[id % TP_MAX_STEP_KINDS];
+    const tp_watched_kind *kind = caught_up(self)->kinds[id % TP_MAX_STEP_KINDS];
     PyObject *list = PyErr_Occurred() ? NULL : PyList_New(0);
     int64_t count = kind ? kind->slow_count : 0;
     for (int64_t i = tp_max(0, count - TP_RECENT_SLOW_STEPS); i < count; i++) {
@@ -111,7 +121,7 @@ static PyObject *light_peak_resident(PyObject *self, PyObject *Py_UNUSED(unused)
 /* ---- Reading ---- */
 
 static PyObject *light_history(PyObject *self, PyObject *Py_UNUSED(unused)) {
-    const tp_light *light = (tp_light *)self;
+    const tp_light *light = caught_up(self);
     tp_period *periods = NULL;
     size_t count = 0;
     size_t capacity = 0;
@@ -217,7 +227,7 @@ static PyObject *describe_samples(const samples_copy *copy) {
 }
 
 static PyObject *light_samples(PyObject *self, PyObject *Py_UNUSED(unused)) {
-    tp_light *light = (tp_light *)self;
+    tp_light *light = caught_up(self);
     if (!is_ours(light)) {
         Py_RETURN_NONE;
     }

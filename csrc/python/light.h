@@ -20,6 +20,13 @@ enum {
     TP_RECENT_SLOW_STEPS = 32,
 };
 
+/* What tells a step's span on the GPU. */
+typedef struct {
+    tp_gpu_mark before; /* the last of the step before */
+    tp_gpu_mark first, last;
+    int64_t began_unmarked; /* when its first phase did, if that has no mark; else 0 */
+} tp_step_marks;
+
 /* A thread that started the light level, entered a phase or ended a step. */
 typedef struct {
     tp_python_thread python; /* under the lock; its id is 0 in a free place */
@@ -29,20 +36,27 @@ typedef struct {
     int open[TP_HOST_PHASE_COUNT];         /* greenlets may be in one phase several times */
     int64_t phase_ns[TP_HOST_PHASE_COUNT]; /* since its last step */
     int64_t last_step_end, allocated_bytes;
-    tp_gpu_mark last_step_mark, first_mark, last_mark;
-    int64_t began_unmarked;  /* when its first phase did, if that has no mark; else 0 */
+    tp_step_marks marks;
     int64_t unmarked_starts; /* in a row */
     int64_t last_step_ns;
     bool trains;      /* its last step did */
     bool skips_marks; /* for the rest of this step */
 } tp_watched_thread;
 
+/* What must be read when a step ends, though it may be added to the step later. */
+typedef struct {
+    tp_watched_thread *thread;
+    int64_t time, shift_ns; /* the tracker's clock is their sum */
+    int64_t phase_ns[TP_HOST_PHASE_COUNT];
+    int64_t allocated_bytes, resident_bytes, anonymous_bytes;
+    tp_step_marks marks;
+} tp_step_readings;
+
 /* A step that the GPU has not finished. */
 typedef struct {
     int kind;
     int64_t number;
-    tp_gpu_mark before, first, last;
-    int64_t began_unmarked;
+    tp_step_marks marks;
 } tp_step_on_gpu;
 
 typedef struct {
@@ -70,12 +84,19 @@ typedef struct tp_light {
     long long reading_gap_ns;    /* the least mean time between CUDA events */
     long long least_hang_ns;
 
+    /* Every step uses these and the first thread, which are together for the caches' sake. */
+    int resident_file;
+    int64_t resident_bytes, anonymous_bytes, resident_read_at, started_at, peak_resident_bytes;
+    int64_t mark_credit_ns, credit_given_at;
+    long long steps_cost_ns; /* what it and its tracker have taken of the program's threads */
+    bool gpu_keeps_up; /* it had little left to do at the end of the newest step that is known */
+    _Atomic int thread_count;
+    tp_watched_thread threads[TP_MAX_WATCHED_THREADS];
+    _Atomic int main_thread; /* the last to end a step */
+
     tp_lock lock; /* shared with the sampler; never held across a system call or Python */
     tp_samples samples;
     size_t rows_at_start;
-    tp_watched_thread threads[TP_MAX_WATCHED_THREADS];
-    _Atomic int thread_count;
-    _Atomic int main_thread; /* the last to end a step */
 
     pthread_t sampler;
     sem_t stop;
@@ -86,13 +107,8 @@ typedef struct tp_light {
     _Atomic int64_t last_progress, longest_step_ns, last_asked;
     _Atomic bool loops; /* it trains, so the time after a step is the next one's */
 
-    int resident_file;
-    int64_t resident_bytes, anonymous_bytes, resident_read_at, started_at, peak_resident_bytes;
-    int64_t mark_credit_ns, credit_given_at;
-    long long steps_cost_ns; /* what it and its tracker have taken of the program's threads */
     tp_step_on_gpu on_gpu[TP_MAX_STEPS_ON_GPU];
     int64_t sent_to_gpu, done_on_gpu;
-    bool gpu_keeps_up; /* it had little left to do at the end of the newest step that is known */
     tp_watched_kind *kinds[TP_MAX_STEP_KINDS];
 } tp_light;
 
@@ -110,6 +126,12 @@ tp_watched_thread *tp_light_own_thread(tp_light *light);
 /* The caller is about to end a step. This may let go of the GIL. */
 void tp_light_before_mark(tp_light *light);
 
+/* A step has just ended, or been extended, in that thread's loop; 0 for a request. */
+void tp_light_read_step(tp_light *light, int32_t loop_thread, tp_step_readings *readings);
+void tp_light_add_step(tp_light *light, const tp_step_event *event,
+                       const tp_step_readings *readings);
+
+/* Both of those. */
 void tp_light_follow(tp_light *light, const tp_step_event *event);
 
 /* 0 if unknown. */
@@ -122,8 +144,11 @@ typedef enum { TP_BEGINS_STEP, TP_WITHIN_STEP, TP_MAY_END_STEP } tp_mark_place;
 /* Records an event there, if the step can afford one. This may let go of the GIL. */
 void tp_light_mark_gpu(tp_light *light, tp_watched_thread *thread, tp_mark_place place);
 
-/* The thread's step has ended on the host, and waits for its marks. */
-void tp_light_send_to_gpu(tp_light *light, tp_watched_thread *thread, const tp_step_event *event);
+/* Those of the thread's step, which has just ended on the host. */
+tp_step_marks tp_light_take_marks(tp_watched_thread *thread);
+
+/* The step gets its span once the GPU has passed its marks. */
+void tp_light_send_to_gpu(tp_light *light, const tp_step_event *event, const tp_step_marks *marks);
 
 /* Gives steps the GPU times that have come. With `collect` it asks CUDA, and may let go of the GIL.
  */

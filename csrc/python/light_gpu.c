@@ -42,7 +42,7 @@ static tp_gpu_mark record_mark(void) {
 }
 
 static bool has_begun(const tp_watched_thread *thread) {
-    return thread->first_mark.number || thread->began_unmarked;
+    return thread->marks.first.number || thread->marks.began_unmarked;
 }
 
 /* Where the GPU waits for the host, each mark's time adds to the step, and the host's own clock
@@ -68,7 +68,8 @@ static bool affords_mark(tp_light *light, const tp_watched_thread *thread, tp_ma
     return affords;
 }
 
-void tp_light_mark_gpu(tp_light *light, tp_watched_thread *thread, tp_mark_place place) {
+TP_EVERY_STEP void tp_light_mark_gpu(tp_light *light, tp_watched_thread *thread,
+                                     tp_mark_place place) {
     if (!gpu.current_stream || thread->skips_marks ||
         (place == TP_BEGINS_STEP && has_begun(thread))) {
         return;
@@ -79,7 +80,7 @@ void tp_light_mark_gpu(tp_light *light, tp_watched_thread *thread, tp_mark_place
     if (may_call_cuda(light) && !(is_spared && place == TP_WITHIN_STEP) &&
         affords_mark(light, thread, place, began)) {
         if (is_spared) {
-            thread->began_unmarked = began;
+            thread->marks.began_unmarked = began;
             return;
         }
         mark = record_mark();
@@ -88,7 +89,7 @@ void tp_light_mark_gpu(tp_light *light, tp_watched_thread *thread, tp_mark_place
             thread->allocated_bytes = stats.requested;
         }
     }
-    *(place == TP_BEGINS_STEP ? &thread->first_mark : &thread->last_mark) = mark;
+    *(place == TP_BEGINS_STEP ? &thread->marks.first : &thread->marks.last) = mark;
     thread->skips_marks = !mark.number && place != TP_WITHIN_STEP;
 }
 
@@ -96,28 +97,30 @@ void tp_light_mark_gpu(tp_light *light, tp_watched_thread *thread, tp_mark_place
  * one's first phase, whichever came later. False while the GPU is still at it. */
 static bool finish_on_gpu(tp_light *light, const tp_step_on_gpu *sent) {
     tp_steps *steps = light->tracker->steps;
+    const tp_step_marks *marks = &sent->marks;
     tp_gpu_moment before = {0};
     tp_gpu_moment first = {0};
     tp_gpu_moment last = {0};
-    tp_mark_state state = tp_read_mark(sent->last, &last);
-    int device = sent->last.device;
+    tp_mark_state state = tp_read_mark(marks->last, &last);
+    int device = marks->last.device;
     bool has_before =
-        sent->before.device == device && tp_read_mark(sent->before, &before) == TP_MARK_REACHED;
+        marks->before.device == device && tp_read_mark(marks->before, &before) == TP_MARK_REACHED;
     bool has_first =
-        sent->first.device == device && tp_read_mark(sent->first, &first) == TP_MARK_REACHED;
-    if (state != TP_MARK_REACHED || !(has_before || has_first || sent->began_unmarked)) {
+        marks->first.device == device && tp_read_mark(marks->first, &first) == TP_MARK_REACHED;
+    if (state != TP_MARK_REACHED || !(has_before || has_first || marks->began_unmarked)) {
         return state != TP_MARK_PENDING;
     }
     int64_t start = has_before ? before.time : INT64_MIN;
     if (has_first) {
         start = tp_max(start, first.time - first.behind_ns);
-    } else if (sent->began_unmarked) {
-        start = tp_max(start, last.time - last.behind_ns - (last.host_time - sent->began_unmarked));
+    } else if (marks->began_unmarked) {
+        start =
+            tp_max(start, last.time - last.behind_ns - (last.host_time - marks->began_unmarked));
     }
     light->gpu_keeps_up = KEEPING_UP * last.behind_ns < last.time - start;
     int64_t behind_ns = 0;
-    for (tp_gpu_mark mark = has_before ? sent->before : sent->first;
-         mark.number && mark.number < sent->last.number; mark.number++) {
+    for (tp_gpu_mark mark = has_before ? marks->before : marks->first;
+         mark.number && mark.number < marks->last.number; mark.number++) {
         tp_gpu_moment moment = {0};
         tp_read_mark(mark, &moment);
         behind_ns = tp_max(behind_ns, moment.behind_ns);
@@ -133,7 +136,7 @@ static bool finish_on_gpu(tp_light *light, const tp_step_on_gpu *sent) {
 
 void tp_light_settle(tp_light *light, bool collect) {
     if (collect && light->done_on_gpu < light->sent_to_gpu && may_call_cuda(light)) {
-        int device = light->on_gpu[light->done_on_gpu % TP_MAX_STEPS_ON_GPU].last.device;
+        int device = light->on_gpu[light->done_on_gpu % TP_MAX_STEPS_ON_GPU].marks.last.device;
         gpu.busy = true;
         Py_BEGIN_ALLOW_THREADS;
         tp_collect_marks(device);
@@ -146,18 +149,20 @@ void tp_light_settle(tp_light *light, bool collect) {
     }
 }
 
-void tp_light_send_to_gpu(tp_light *light, tp_watched_thread *thread, const tp_step_event *event) {
-    if (thread->last_mark.number && light->sent_to_gpu - light->done_on_gpu < TP_MAX_STEPS_ON_GPU) {
-        light->on_gpu[light->sent_to_gpu++ % TP_MAX_STEPS_ON_GPU] =
-            (tp_step_on_gpu){event->kind,        event->number,     thread->last_step_mark,
-                             thread->first_mark, thread->last_mark, thread->began_unmarked};
-    }
+tp_step_marks tp_light_take_marks(tp_watched_thread *thread) {
+    tp_step_marks marks = thread->marks;
     thread->unmarked_starts =
-        thread->first_mark.number ? 0 : thread->unmarked_starts + (thread->began_unmarked != 0);
-    thread->last_step_mark = thread->last_mark;
-    thread->first_mark = thread->last_mark = (tp_gpu_mark){0};
-    thread->began_unmarked = 0;
+        marks.first.number ? 0 : thread->unmarked_starts + (marks.began_unmarked != 0);
+    thread->marks = (tp_step_marks){.before = marks.last};
     thread->skips_marks = false;
+    return marks;
+}
+
+void tp_light_send_to_gpu(tp_light *light, const tp_step_event *event, const tp_step_marks *marks) {
+    if (marks->last.number && light->sent_to_gpu - light->done_on_gpu < TP_MAX_STEPS_ON_GPU) {
+        light->on_gpu[light->sent_to_gpu++ % TP_MAX_STEPS_ON_GPU] =
+            (tp_step_on_gpu){event->kind, event->number, *marks};
+    }
     tp_light_settle(light, false);
 }
 

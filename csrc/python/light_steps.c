@@ -41,14 +41,21 @@ static tp_watched_thread *take_place(tp_light *light, int32_t id) {
     return place;
 }
 
-tp_watched_thread *tp_light_own_thread(tp_light *light) {
-    int32_t id = tp_own_activity()->id;
-    tp_watched_thread *own = find_thread(light, id);
+TP_APART static tp_watched_thread *watch_thread(tp_light *light, tp_watched_thread *known,
+                                                int32_t id, uintptr_t state) {
     tp_lock_take(&light->lock);
-    own = own ? own : take_place(light, id);
-    own->python.state = (uintptr_t)PyThreadState_Get(); /* C may make a new one for each call */
+    tp_watched_thread *own = known ? known : take_place(light, id);
+    own->python.state = state;
     tp_lock_give(&light->lock);
     return own;
+}
+
+TP_EVERY_STEP tp_watched_thread *tp_light_own_thread(tp_light *light) {
+    int32_t id = tp_own_activity()->id;
+    uintptr_t state = (uintptr_t)PyThreadState_Get(); /* C may make a new one for each call */
+    tp_watched_thread *own = find_thread(light, id);
+    bool is_current = own && __atomic_load_n(&own->python.state, __ATOMIC_RELAXED) == state;
+    return is_current ? own : watch_thread(light, own, id, state);
 }
 
 static void charge_phase(tp_watched_thread *thread, int64_t now) {
@@ -59,7 +66,7 @@ static void charge_phase(tp_watched_thread *thread, int64_t now) {
 /* ---- Phases ---- */
 
 /* The exception stays set. */
-static void report_error(tp_light *light, tp_host_phase phase) {
+TP_APART static void report_error(tp_light *light, tp_host_phase phase) {
     if (!light->on_error || !(PyErr_ExceptionMatches(PyExc_RuntimeError) ||
                               PyErr_ExceptionMatches(PyExc_MemoryError))) {
         return;
@@ -106,7 +113,7 @@ static void change_phase(tp_light *light, tp_host_phase phase, int change, int64
     }
 }
 
-void tp_change_phase(tp_host_phase phase, int change) {
+TP_EVERY_STEP void tp_change_phase(tp_host_phase phase, int change) {
     /* Trackers may start and stop whenever this lets go of the GIL. */
     tp_light *lights[TP_MAX_TRACKERS];
     size_t count = 0;
@@ -125,7 +132,7 @@ void tp_change_phase(tp_host_phase phase, int change) {
     }
 }
 
-void tp_light_before_mark(tp_light *light) {
+TP_EVERY_STEP void tp_light_before_mark(tp_light *light) {
     Py_INCREF(light);
     int64_t began = tp_now();
     tp_light_mark_gpu(light, tp_light_own_thread(light), TP_MAY_END_STEP);
@@ -135,7 +142,7 @@ void tp_light_before_mark(tp_light *light) {
 
 /* ---- The end of a step ---- */
 
-int64_t tp_light_read_resident(tp_light *light) {
+TP_APART int64_t tp_light_read_resident(tp_light *light) {
     char text[64] = "";
     char *next = text; /* the pages that are mapped, resident, and resident but shared */
     if (light->resident_file >= 0 && pread(light->resident_file, text, sizeof text - 1, 0) > 0) {
@@ -159,8 +166,8 @@ static int64_t resident_bytes(tp_light *light, int64_t now) {
     return light->resident_bytes;
 }
 
-static bool has_computed(const tp_watched_thread *thread) {
-    return thread && (thread->phase_ns[TP_IN_FORWARD] || thread->phase_ns[TP_IN_BACKWARD]);
+static bool has_computed(const int64_t *phase_ns) {
+    return phase_ns[TP_IN_FORWARD] || phase_ns[TP_IN_BACKWARD];
 }
 
 /* A step that the program marks, or a request, is the calling thread's if that ran the model. */
@@ -170,7 +177,25 @@ static tp_watched_thread *thread_of(tp_light *light, int32_t loop_thread) {
         return of_loop;
     }
     tp_watched_thread *own = tp_light_own_thread(light);
-    return has_computed(of_loop) && !has_computed(own) ? of_loop : own;
+    return of_loop && has_computed(of_loop->phase_ns) && !has_computed(own->phase_ns) ? of_loop
+                                                                                      : own;
+}
+
+TP_EVERY_STEP void tp_light_read_step(tp_light *light, int32_t loop_thread,
+                                      tp_step_readings *readings) {
+    int64_t now = tp_now();
+    tp_watched_thread *thread = thread_of(light, loop_thread);
+    charge_phase(thread, now);
+    readings->thread = thread;
+    readings->time = now;
+    readings->shift_ns = light->tracker->shift_ns;
+    memcpy(readings->phase_ns, thread->phase_ns, sizeof thread->phase_ns);
+    memset(thread->phase_ns, 0, sizeof thread->phase_ns);
+    readings->allocated_bytes = thread->allocated_bytes;
+    thread->allocated_bytes = 0;
+    readings->resident_bytes = resident_bytes(light, now);
+    readings->anonymous_bytes = light->anonymous_bytes;
+    readings->marks = tp_light_take_marks(thread);
 }
 
 /* A phase may have begun before the step did, as the last call of an empty loader does. */
@@ -232,8 +257,8 @@ static void take_in_discarded(tp_light *light, uint64_t kinds, const tp_step *st
     tp_lock_give(&light->lock);
 }
 
-void tp_light_follow(tp_light *light, const tp_step_event *event) {
-    int64_t now = tp_now();
+void tp_light_add_step(tp_light *light, const tp_step_event *event,
+                       const tp_step_readings *readings) {
     tp_steps *steps = light->tracker->steps;
     const tp_step *listed = tp_steps_take(steps, event->kind, event->number);
     tp_step step = listed ? *listed : (tp_step){0};
@@ -241,58 +266,65 @@ void tp_light_follow(tp_light *light, const tp_step_event *event) {
     if (!listed) {
         return;
     }
-    int64_t shift_ns = light->tracker->shift_ns;
-    tp_watched_thread *thread = thread_of(light, (int32_t)step.thread);
-    charge_phase(thread, now);
-    int64_t resident = resident_bytes(light, now);
+    tp_watched_thread *thread = readings->thread;
+    int64_t phase_ns[TP_HOST_PHASE_COUNT];
+    memcpy(phase_ns, readings->phase_ns, sizeof phase_ns);
     if (event->discarded) {
         take_in_discarded(light, event->discarded, &step);
     }
     /* Requests that overlap on one thread cannot be told apart by its phases. */
     bool is_request = event->loop < 0;
     bool overlaps = is_request && step.start < thread->last_step_end;
-    if (!step.runs_on && !is_request && !has_computed(thread)) {
+    if (!step.runs_on && !is_request && !has_computed(phase_ns)) {
         /* Another thread closes it, since its own has ended. Such a step is a model's call. */
-        thread->phase_ns[TP_IN_FORWARD] = step.end - step.start;
+        phase_ns[TP_IN_FORWARD] = step.end - step.start;
     }
     tp_step *kept = tp_steps_take(steps, event->kind, event->number);
     if (kept) {
-        kept->resident_bytes = resident;
-        kept->anonymous_bytes = light->anonymous_bytes;
-        if (event->closed && thread->last_step_end && thread->phase_ns[TP_IN_SAVING] &&
+        kept->resident_bytes = readings->resident_bytes;
+        kept->anonymous_bytes = readings->anonymous_bytes;
+        if (event->closed && thread->last_step_end && phase_ns[TP_IN_SAVING] &&
             !step.paused_ns[TP_PAUSE_SAVING]) {
             kept->saving_before_ns = step.runs_on ? tp_max(0, step.start - thread->last_step_end)
-                                                  : thread->phase_ns[TP_IN_SAVING];
+                                                  : phase_ns[TP_IN_SAVING];
         }
-        kept->allocated_bytes = thread->allocated_bytes;
+        kept->allocated_bytes = readings->allocated_bytes;
         if (!overlaps) {
-            add_phases(kept, thread->phase_ns);
+            add_phases(kept, phase_ns);
         }
     }
     tp_lock_give(&steps->lock);
-    memset(thread->phase_ns, 0, sizeof thread->phase_ns);
-    thread->allocated_bytes = 0;
     thread->last_step_end = step.end;
     thread->last_step_ns = step.end - step.start;
     thread->trains = step.kind == TP_STEPS_TRAIN;
-    thread->last_mark = overlaps ? (tp_gpu_mark){0} : thread->last_mark;
-    tp_light_send_to_gpu(light, thread, event);
+    if (overlaps) { /* requests are never deferred, so the thread's next step has not begun */
+        thread->marks.before = (tp_gpu_mark){0};
+    } else {
+        tp_light_send_to_gpu(light, event, &readings->marks);
+    }
 
     int64_t wall_ns = step.end - step.start;
     if (event->closed) {
         add_to_history(light, event, wall_ns);
     }
     TP_STORE(&light->main_thread, (int)(thread - light->threads));
-    TP_STORE(&light->last_progress, now);
+    TP_STORE(&light->last_progress, tp_max(TP_LOAD(&light->last_progress), readings->time));
     TP_STORE(&light->loops, steps->trains && !is_request);
     TP_STORE(&light->longest_step_ns,
              tp_max(TP_LOAD(&light->longest_step_ns),
                     tp_max(1, wall_ns - step.paused_ns[TP_PAUSE_COMPILING])));
 
-    step.start -= shift_ns;
-    step.end -= shift_ns;
+    step.start -= readings->shift_ns;
+    step.end -= readings->shift_ns;
     tp_lock_take(&light->lock);
     tp_samples_end_step(&light->samples, &thread->queue, &step, event->number, is_request);
     tp_lock_give(&light->lock);
-    tp_light_charge(light, now);
+}
+
+void tp_light_follow(tp_light *light, const tp_step_event *event) {
+    tp_step_readings readings;
+    const tp_loop *loops = light->tracker->steps->loops;
+    tp_light_read_step(light, event->loop < 0 ? 0 : loops[event->loop].thread, &readings);
+    tp_light_add_step(light, event, &readings);
+    tp_light_charge(light, readings.time);
 }

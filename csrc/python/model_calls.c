@@ -42,7 +42,7 @@ PyObject *tp_attributes_of(PyObject *object) {
     return dict;
 }
 
-static bool has_parameters(PyObject *attributes, int depth) {
+TP_EVERY_STEP static bool has_parameters(PyObject *attributes, int depth) {
     PyObject *parameters = item_of(attributes, torch.parameters);
     if (!parameters || !PyDict_Check(parameters)) {
         return parameters != NULL; /* TorchScript keeps them in C++ */
@@ -86,7 +86,8 @@ static PyObject *unwrapped(PyObject *batch) {
 /* What transformers calls the input of an encoder that takes no tokens. */
 static const char *const ENCODER_INPUTS[] = {"input_features", "input_values", "pixel_values"};
 
-static void consider(best_input *best, PyObject *key, PyObject *value, bool looks_inside) {
+TP_EVERY_STEP static void consider(best_input *best, PyObject *key, PyObject *value,
+                                   bool looks_inside) {
     value = looks_inside ? unwrapped(value) : value;
     if (tp_is_tensor(value)) {
         int rank = ANY_TENSOR;
@@ -188,7 +189,7 @@ bool tp_is_in_backward(void) {
     return inside;
 }
 
-static void describe_input(const best_input *best, tp_model_call *call) {
+TP_EVERY_STEP static void describe_input(const best_input *best, tp_model_call *call) {
     *call = (tp_model_call){.samples = -1,
                             .tokens = -1,
                             .positions = -1,
@@ -214,8 +215,8 @@ void tp_describe_call_on(PyObject *value, tp_model_call *call) {
     describe_input(&(best_input){.tensor = value, .rank = ANY_TENSOR}, call);
 }
 
-bool tp_describe_model_call(PyObject *const *args, size_t count_of_args, PyObject *keyword_names,
-                            tp_model_call *call) {
+TP_EVERY_STEP bool tp_describe_model_call(PyObject *const *args, size_t count_of_args,
+                                          PyObject *keyword_names, tp_model_call *call) {
     PyObject *attributes = torch.tensor_type ? tp_attributes_of(args[0]) : NULL;
     if (!has_parameters(attributes, 0) || (tp_backward_passes && tp_is_in_backward())) {
         return false;

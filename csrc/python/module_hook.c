@@ -153,8 +153,8 @@ TP_APART static const tp_name *under_caller(const tp_name *of_class) {
     return name;
 }
 
-static PyObject *call_recorded(PyObject *function, PyObject *const *args, size_t flagged_count,
-                               PyObject *keyword_names) {
+TP_EVERY_STEP static PyObject *call_recorded(PyObject *function, PyObject *const *args,
+                                             size_t flagged_count, PyObject *keyword_names) {
     known_module *known = NULL;
     if (TP_LIKELY(tp_live_engine() && PyVectorcall_NARGS(flagged_count) > 0)) {
         known = find(args[0]);
@@ -183,8 +183,9 @@ static PyObject *call_recorded(PyObject *function, PyObject *const *args, size_t
 
 /* Tells its request of an outermost call, or else the step trackers, which may start or stop the
  * engine before it. */
-TP_APART static PyObject *call_outermost(PyObject *function, PyObject *const *args,
-                                         size_t flagged_count, PyObject *keyword_names) {
+TP_EVERY_STEP TP_APART static PyObject *call_outermost(PyObject *function, PyObject *const *args,
+                                                       size_t flagged_count,
+                                                       PyObject *keyword_names) {
     tp_thread_activity *activity = tp_own_activity();
     size_t count = (size_t)PyVectorcall_NARGS(flagged_count);
     tp_observation seen = {.what = TP_SAW_CALL_BEGIN};
@@ -219,8 +220,8 @@ TP_APART static PyObject *call_outermost(PyObject *function, PyObject *const *ar
     return result;
 }
 
-static PyObject *call_module(PyObject *function, PyObject *const *args, size_t flagged_count,
-                             PyObject *keyword_names) {
+TP_EVERY_STEP static PyObject *call_module(PyObject *function, PyObject *const *args,
+                                           size_t flagged_count, PyObject *keyword_names) {
     if (TP_UNLIKELY(!tp_running_trackers && tp_first_call_is_starting)) {
         /* This waits until the start is complete, and then comes here again. */
         return hook.original(function, args, flagged_count, keyword_names);

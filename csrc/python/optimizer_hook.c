@@ -40,8 +40,8 @@ static bool tell_trackers(PyObject *optimizer) {
     return tp_own_activity()->compiles || tp_tell_trackers(&seen);
 }
 
-static PyObject *call_step(PyObject *function, PyObject *const *args, size_t flagged_count,
-                           PyObject *keyword_names) {
+TP_EVERY_STEP static PyObject *call_step(PyObject *function, PyObject *const *args,
+                                         size_t flagged_count, PyObject *keyword_names) {
     tp_thread_activity *activity = tp_own_activity();
     if (activity->optimizer_steps || PyVectorcall_NARGS(flagged_count) == 0) {
         return hook.original(function, args, flagged_count, keyword_names);

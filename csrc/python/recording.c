@@ -1,5 +1,5 @@
 /* The Recording type: one recording of an engine, and reading it into plain objects. */
-#include "python/steps.h"
+#include "python/deferred.h"
 
 typedef struct {
     PyObject_HEAD
@@ -37,7 +37,7 @@ static PyObject *recording_new(PyTypeObject *type, PyObject *args, PyObject *Py_
     }
     tp_tracker *tracker = Py_IS_TYPE(given, &tp_tracker_type) ? (tp_tracker *)given : NULL;
     self->generation = tp_live_generation();
-    self->recording = tracker ? tp_recording_open_with(engine, tp_now(), tracker->steps)
+    self->recording = tracker ? tp_recording_open_with(engine, tp_now(), tp_caught_up(tracker))
                               : tp_recording_open(engine, tp_now(), TP_STEP_CALLER);
     if (!self->recording) {
         Py_DECREF(self);

@@ -3,6 +3,7 @@
 #include "python/requests.h"
 
 #include "core/requests.h"
+#include "python/deferred.h"
 #include "python/region_frames.h"
 #include "python/tasks.h"
 
@@ -87,7 +88,7 @@ static bool announce(request_object *self, const char *name) {
 static void begin_in_tracker(tracked_request *tracked, tp_request *request) {
     tp_tracker *tracker = tracked->tracker;
     int64_t now = tp_now();
-    tp_step_event event = tp_steps_begin_request(tracker->steps, tracked->request.kind,
+    tp_step_event event = tp_steps_begin_request(tp_stop_deferring(tracker), tracked->request.kind,
                                                  now + tracker->shift_ns, &tracked->request);
     request->is_first |= tracked->request.is_first;
     tp_recording *recording = tp_tracker_recording(tracker);
@@ -163,7 +164,7 @@ static bool end(request_object *self, bool may_wake) {
         tp_tracker *tracker = tracked->tracker;
         step.end = now + tracker->shift_ns;
         if (tracker->process) {
-            events[i] = tp_steps_end_request(tracker->steps, &tracked->request,
+            events[i] = tp_steps_end_request(tp_stop_deferring(tracker), &tracked->request,
                                              tp_own_activity()->id, step, &is_among_slowest);
         }
         tp_recording *recording = tp_tracker_recording(tracker);

@@ -83,7 +83,7 @@ static void sample_thread(tp_light *light, tp_stack_reader *reader, tp_watched_t
         light->samples.unread += result == TP_STACK_TORN;
         tp_samples_enqueue(&light->samples, &watched->queue, sample);
     } else if (watched->python.id == thread.id && watched->python.state == thread.state) {
-        watched->python.state = 0;
+        __atomic_store_n(&watched->python.state, 0, __ATOMIC_RELAXED);
     }
     tp_lock_give(&light->lock);
 }

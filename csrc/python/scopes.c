@@ -6,8 +6,8 @@ static bool tell(tp_sight what) {
     return !tp_running_trackers || tp_tell_trackers(&(tp_observation){.what = what});
 }
 
-static PyObject *call_backward(PyObject *function, PyObject *const *args, Py_ssize_t count,
-                               PyObject *keyword_names) {
+TP_EVERY_STEP static PyObject *call_backward(PyObject *function, PyObject *const *args,
+                                             Py_ssize_t count, PyObject *keyword_names) {
     tp_thread_activity *activity = tp_own_activity();
     bool outermost = !activity->model_calls && !activity->backward_passes && !activity->compiles &&
                      !(tp_backward_passes && tp_is_in_backward());
@@ -69,8 +69,8 @@ static PyObject *call_in_range(PyObject *pair, PyObject *const *args, Py_ssize_t
 }
 
 /* A DataLoader's method. Modules that it calls, such as transforms, are not the model. */
-static PyObject *call_loader(PyObject *pair, PyObject *const *args, Py_ssize_t count,
-                             PyObject *keyword_names) {
+TP_EVERY_STEP static PyObject *call_loader(PyObject *pair, PyObject *const *args, Py_ssize_t count,
+                                           PyObject *keyword_names) {
     tp_thread_activity *activity = tp_own_activity();
     bool outermost = !activity->batches && !activity->model_calls;
     tp_observation seen = {.what = TP_SAW_BATCH_BEGIN, .loader = count ? (uintptr_t)args[0] : 0};

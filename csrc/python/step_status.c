@@ -1,7 +1,7 @@
 /* What a running job tells others of its steps: for each kind the newest, the newest slow ones, a
  * histogram of their lengths, and the sum of each of their fields. A reading costs only the steps
  * since the last. */
-#include "python/steps.h"
+#include "python/deferred.h"
 
 enum {
     MAX_BUCKETS = 32,
@@ -154,7 +154,7 @@ static PyObject *read_step_status(PyObject *Py_UNUSED(module), PyObject *args) {
         return PyErr_NoMemory();
     }
     PyObject *kinds =
-        describe_kinds(tracker->steps, (step_sums *)PyByteArray_AS_STRING(state),
+        describe_kinds(tp_caught_up(tracker), (step_sums *)PyByteArray_AS_STRING(state),
                        (bucket_bounds){bounds, (size_t)size / sizeof *bounds}, newest, most);
     free(newest);
     return kinds;
@@ -167,6 +167,8 @@ static PyObject *copy_step_rules(PyObject *Py_UNUSED(module), PyObject *args) {
     if (!PyArg_ParseTuple(args, "O!O!", &tp_tracker_type, &from, &tp_tracker_type, &to)) {
         return NULL;
     }
+    tp_caught_up(from);
+    tp_stop_deferring(to);
     if (from->steps->source != TP_STEP_CALLER) {
         to->steps->source = from->steps->source;
     }

@@ -2,6 +2,7 @@
  * or end a recording. */
 #include "python/steps.h"
 
+#include "python/deferred.h"
 #include "python/light.h"
 #include "python/requests.h"
 #include "python/tasks.h"
@@ -11,7 +12,7 @@
 
 tp_tracker *tp_running_trackers;
 
-static int64_t thread_cpu_ns(int32_t thread) {
+int64_t tp_thread_cpu_ns(int32_t thread) {
     enum { SCHEDULER_CLOCK_OF_THREAD = 6 }; /* as pthread_getcpuclockid makes it */
     struct timespec time;
     clockid_t clock = (clockid_t)((~(uint32_t)thread << 3) | SCHEDULER_CLOCK_OF_THREAD);
@@ -26,10 +27,15 @@ tp_recording *tp_tracker_recording(const tp_tracker *tracker) {
 /* True for one step in 2^zero_bits, and then for every smaller number of bits too, so ranks share
  * steps. A Fibonacci hash has its good bits at the top. It spaces the steps evenly, but in no
  * period that a program's own could match. */
-static bool may_start(const tp_tracker *tracker) {
-    uint64_t hash = (uint64_t)tracker->steps->count * UINT64_C(0x9E3779B97F4A7C15);
+static bool may_start(const tp_tracker *tracker, int64_t count) {
+    uint64_t hash = (uint64_t)count * UINT64_C(0x9E3779B97F4A7C15);
     return tracker->zero_bits >= 0 && tracker->zero_bits < 64 &&
            hash <= UINT64_MAX >> tracker->zero_bits;
+}
+
+bool tp_is_due(const tp_tracker *tracker, int64_t now, int64_t count, int kind) {
+    return now + tracker->shift_ns >= tracker->wake_at || count == tracker->wake_at_count ||
+           ((uint64_t)tracker->wake_on_kinds >> kind & 1) || may_start(tracker, count);
 }
 
 bool tp_tracker_follow(tp_tracker *tracker, int64_t now, tp_step_event event) {
@@ -42,9 +48,7 @@ bool tp_tracker_follow(tp_tracker *tracker, int64_t now, tp_step_event event) {
     }
     uint64_t kinds = (uint64_t)tracker->wake_on_kinds;
     bool due = event.discarded || (event.may_change && (kinds >> event.next_kind & 1)) ||
-               (event.is_boundary && (now + tracker->shift_ns >= tracker->wake_at ||
-                                      tracker->steps->count == tracker->wake_at_count ||
-                                      (kinds >> event.kind & 1) || may_start(tracker)));
+               (event.is_boundary && tp_is_due(tracker, now, tracker->steps->count, event.kind));
     if (TP_LIKELY(!due) || !tracker->wake || PyErr_Occurred()) {
         return true;
     }
@@ -57,11 +61,11 @@ bool tp_tracker_follow(tp_tracker *tracker, int64_t now, tp_step_event event) {
     return result != NULL;
 }
 
-static tp_step_event observe(tp_tracker *tracker, int64_t now, const tp_observation *seen) {
-    tp_steps *steps = tracker->steps;
-    int32_t thread = tp_own_activity()->id;
+tp_step_event tp_observe(tp_steps *steps, const tp_observation *seen, int64_t shift_ns) {
+    int32_t thread = seen->thread;
+    int64_t now = seen->time + shift_ns;
     tp_model_call call = seen->call;
-    call.start += tracker->shift_ns;
+    call.start += seen->what <= TP_SAW_CALL_FAIL ? shift_ns : 0;
     switch (seen->what) {
     case TP_SAW_CALL_BEGIN:
         return tp_steps_begin_call(steps, thread, &call);
@@ -79,14 +83,37 @@ static tp_step_event observe(tp_tracker *tracker, int64_t now, const tp_observat
         return tp_steps_end_backward(steps, thread, now);
     case TP_SAW_OPTIMIZER:
         return tp_steps_optimizer_stepped(steps, thread, now, seen->optimizer, seen->parameters);
+    case TP_SAW_MARK:
+        return tp_steps_mark(steps, now, seen->mark.kind, seen->mark.samples, seen->mark.tokens);
     case TP_SAW_SAVING_BEGIN:
         return tp_steps_begin_saving(steps, thread, now);
     default:
-        return tp_steps_add_pause(steps, thread, seen->pause, seen->since + tracker->shift_ns, now);
+        return tp_steps_add_pause(steps, thread, seen->pause, seen->since + shift_ns, now);
     }
 }
 
-bool tp_tell_trackers(tp_observation *seen) {
+TP_APART static bool tell_at_once(tp_tracker *tracker, const tp_observation *seen) {
+    tp_steps *steps = tp_caught_up(tracker);
+    int64_t began = tp_now();
+    tp_step_event event = tp_observe(steps, seen, tracker->shift_ns);
+    tp_learn_order(tracker, seen, &event);
+    if (tracker->light) {
+        tp_light_charge(tracker->light, began);
+    }
+    return tp_tracker_follow(tracker, seen->time, event);
+}
+
+static bool tell(tp_tracker *tracker, const tp_observation *seen, int64_t began) {
+    if (!tp_defer(tracker, seen)) {
+        return tell_at_once(tracker, seen);
+    }
+    if (tracker->light) {
+        tp_light_charge(tracker->light, began);
+    }
+    return true;
+}
+
+TP_EVERY_STEP bool tp_tell_trackers(tp_observation *seen) {
     /* A policy runs Python, in which trackers may start and stop. */
     static uint64_t calls;
     bool is_of_call = seen->what <= TP_SAW_CALL_FAIL; /* the module hook has looked already */
@@ -98,9 +125,10 @@ bool tp_tell_trackers(tp_observation *seen) {
     for (tp_tracker *one = tp_running_trackers; one && count < TP_MAX_TRACKERS; one = one->next) {
         trackers[count++] = (tp_tracker *)Py_NewRef(one);
     }
-    int64_t now = tp_now();
+    seen->thread = tp_own_activity()->id;
+    seen->time = tp_now();
     if (seen->what == TP_SAW_CALL_BEGIN) {
-        seen->call.start = now;
+        seen->call.start = seen->time;
         seen->call.id = ++calls;
     }
     bool ok = true;
@@ -109,12 +137,7 @@ bool tp_tell_trackers(tp_observation *seen) {
         if (tracker->process) {
             tracker->events_seen +=
                 seen->what != TP_SAW_PAUSE || seen->pause != TP_PAUSE_COLLECTING;
-            int64_t began = i ? tp_now() : now;
-            tp_step_event event = observe(tracker, now + tracker->shift_ns, seen);
-            if (tracker->light) {
-                tp_light_charge(tracker->light, began);
-            }
-            ok &= tp_tracker_follow(tracker, now, event);
+            ok &= tell(tracker, seen, i ? tp_now() : seen->time);
         }
         Py_DECREF(tracker);
     }
@@ -124,6 +147,8 @@ bool tp_tell_trackers(tp_observation *seen) {
 /* ---- Methods ---- */
 
 static int64_t clock_of(const tp_tracker *tracker) { return tp_now() + tracker->shift_ns; }
+
+static tp_steps *steps_of(PyObject *self) { return tp_caught_up((tp_tracker *)self); }
 
 static void stop_running(tp_tracker *tracker) {
     if (tracker->process) {
@@ -140,7 +165,7 @@ static PyObject *tracker_start(PyObject *self, PyObject *argument) {
         tracker->steps->lock = (tp_lock){0};
         tracker->home = getpid();
     }
-    tp_steps_start(tracker->steps, clock_of(tracker),
+    tp_steps_start(tp_stop_deferring(tracker), clock_of(tracker),
                    argument == Py_True ? TP_STEP_MODULE : TP_STEP_CALLER);
     tracker->process = getpid();
     tracker->next = tp_running_trackers;
@@ -152,6 +177,7 @@ static PyObject *tracker_stop(PyObject *self, PyObject *Py_UNUSED(unused)) {
     tp_tracker *tracker = (tp_tracker *)self;
     bool was_running = tracker->process;
     stop_running(tracker);
+    tp_stop_deferring(tracker);
     for (int loop = 0; was_running && loop < tracker->steps->loop_count; loop++) {
         tp_step_event event = tp_steps_finish_loop(tracker->steps, loop, clock_of(tracker));
         tp_recording *recording = tp_tracker_recording(tracker);
@@ -165,7 +191,7 @@ static PyObject *tracker_stop(PyObject *self, PyObject *Py_UNUSED(unused)) {
     Py_RETURN_NONE;
 }
 
-static PyObject *tracker_step(PyObject *self, PyObject *args) {
+TP_EVERY_STEP static PyObject *tracker_step(PyObject *self, PyObject *args) {
     tp_tracker *tracker = (tp_tracker *)self;
     const char *name = NULL;
     long long samples = -1;
@@ -180,23 +206,22 @@ static PyObject *tracker_step(PyObject *self, PyObject *args) {
         Py_RETURN_NONE;
     }
     int kind = name && *name ? tp_steps_kind_named(tracker->steps, name) : TP_NO_KIND;
-    int64_t now = tp_now();
-    tp_step_event event =
-        tp_steps_mark(tracker->steps, now + tracker->shift_ns, kind, samples, tokens);
-    return tp_tracker_follow(tracker, now, event) ? Py_NewRef(Py_None) : NULL;
+    tp_observation seen = {TP_SAW_MARK, tp_own_activity()->id, tp_now(),
+                           .mark = {kind, samples, tokens}};
+    return tell(tracker, &seen, seen.time) ? Py_NewRef(Py_None) : NULL;
 }
 
 static PyObject *tracker_skip(PyObject *self, PyObject *argument) {
     tp_tracker *tracker = (tp_tracker *)self;
     long loop = PyLong_AsLong(argument);
     if (loop >= 0 && loop < tracker->steps->loop_count) {
-        tp_steps_skip_to(tracker->steps, (int)loop, clock_of(tracker));
+        tp_steps_skip_to(steps_of(self), (int)loop, clock_of(tracker));
     }
     return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
 }
 
 static PyObject *tracker_may_start(PyObject *self, PyObject *Py_UNUSED(unused)) {
-    return PyBool_FromLong(may_start((tp_tracker *)self));
+    return PyBool_FromLong(may_start((tp_tracker *)self, steps_of(self)->count));
 }
 
 static PyObject *tracker_now(PyObject *self, PyObject *Py_UNUSED(unused)) {
@@ -211,7 +236,7 @@ static PyObject *tracker_lengths(PyObject *self, PyObject *args) {
         return NULL;
     }
     int64_t lengths[MOST];
-    size_t count = tp_steps_lengths(((tp_tracker *)self)->steps, (int)(kind % TP_MAX_STEP_KINDS),
+    size_t count = tp_steps_lengths(steps_of(self), (int)(kind % TP_MAX_STEP_KINDS),
                                     (size_t)tp_min(most, MOST), lengths);
     PyObject *list = PyList_New(0);
     for (size_t i = 0; i < count; i++) {
@@ -222,7 +247,7 @@ static PyObject *tracker_lengths(PyObject *self, PyObject *args) {
 
 static PyObject *tracker_steps_of(PyObject *self, PyObject *argument) {
     size_t kind = PyLong_AsSize_t(argument);
-    const tp_steps *steps = ((tp_tracker *)self)->steps;
+    const tp_steps *steps = steps_of(self);
     return PyErr_Occurred()
                ? NULL
                : PyLong_FromLongLong(steps->kinds[kind % TP_MAX_STEP_KINDS].totals.steps);
@@ -231,7 +256,7 @@ static PyObject *tracker_steps_of(PyObject *self, PyObject *argument) {
 /* Whether most of a kind's steps follow one of another kind. */
 static PyObject *tracker_comes_alone(PyObject *self, PyObject *argument) {
     size_t index = PyLong_AsSize_t(argument) % TP_MAX_STEP_KINDS;
-    const tp_step_kind *kind = &((tp_tracker *)self)->steps->kinds[index];
+    const tp_step_kind *kind = &steps_of(self)->kinds[index];
     return PyErr_Occurred() ? NULL : PyBool_FromLong(2 * kind->repeats < kind->totals.steps);
 }
 
@@ -264,17 +289,17 @@ PyObject *tp_describe_step_totals(tp_steps *steps, int64_t now) {
 
 static PyObject *tracker_totals(PyObject *self, PyObject *Py_UNUSED(unused)) {
     tp_tracker *tracker = (tp_tracker *)self;
-    return tp_describe_step_totals(tracker->steps, tracker->process ? clock_of(tracker) : 0);
+    return tp_describe_step_totals(steps_of(self), tracker->process ? clock_of(tracker) : 0);
 }
 
 static PyObject *tracker_read(PyObject *self, PyObject *Py_UNUSED(unused)) {
     size_t count = 0;
-    tp_step *steps = tp_steps_copy(((tp_tracker *)self)->steps, 0, &count);
+    tp_step *steps = tp_steps_copy(steps_of(self), 0, &count);
     return tp_steps_to_bytes(steps, count);
 }
 
 static PyObject *tracker_count(PyObject *self, void *Py_UNUSED(unused)) {
-    return PyLong_FromLongLong(((tp_tracker *)self)->steps->count);
+    return PyLong_FromLongLong(steps_of(self)->count);
 }
 
 static PyObject *tracker_new(PyTypeObject *type, PyObject *Py_UNUSED(args),
@@ -287,8 +312,9 @@ static PyObject *tracker_new(PyTypeObject *type, PyObject *Py_UNUSED(args),
     tracker->zero_bits = -1;
     tracker->requests_to_record = -1;
     tracker->home = getpid();
-    tracker->steps = tp_steps_new(thread_cpu_ns);
-    if (!tracker->steps) {
+    tracker->steps = tp_steps_new(tp_thread_cpu_ns);
+    tracker->deferred = tp_deferred_new();
+    if (!tracker->steps || !tracker->deferred) {
         Py_DECREF(tracker);
         return PyErr_NoMemory();
     }
@@ -299,6 +325,7 @@ static void tracker_dealloc(PyObject *self) {
     tp_tracker *tracker = (tp_tracker *)self;
     stop_running(tracker);
     tp_steps_free(tracker->steps);
+    free(tracker->deferred);
     Py_XDECREF(tracker->wake);
     Py_TYPE(self)->tp_free(self);
 }
@@ -321,6 +348,7 @@ PyTypeObject tp_tracker_type = {
             {"requests_to_record", T_LONGLONG, offsetof(tp_tracker, requests_to_record), 0, NULL},
             {"recorded_requests_open", T_LONGLONG, offsetof(tp_tracker, recorded_requests_open),
              READONLY, NULL},
+            {"deferred_steps", T_LONGLONG, offsetof(tp_tracker, deferred_steps), READONLY, NULL},
             {"events_seen", T_LONGLONG, offsetof(tp_tracker, events_seen), 0, NULL},
             {0},
         },

@@ -12,9 +12,12 @@
 
 enum { TP_MAX_TRACKERS = 32 }; /* that hear of events */
 
+typedef struct tp_deferred tp_deferred;
+
 typedef struct tp_tracker {
     PyObject_HEAD
-    tp_steps *steps;
+    tp_steps *steps; /* which may be behind: see deferred.h */
+    tp_deferred *deferred;
     struct tp_tracker *next; /* among the running ones */
     pid_t process;           /* in which it runs, or 0 */
     pid_t home;              /* the process that made it, or last started it */
@@ -28,6 +31,7 @@ typedef struct tp_tracker {
     int zero_bits;
     long long wake_on_kinds;      /* a bit for each; also when a step of one may be beginning */
     long long events_seen;        /* but for collections of garbage, which are no sign of a step */
+    long long deferred_steps;     /* so far */
     long long requests_to_record; /* of those that begin from now on; -1 for all */
     long long recorded_requests_open; /* in its recording */
 } tp_tracker;
@@ -52,6 +56,11 @@ void tp_forget_thread_id(void); /* in a forked child */
 /* Null if it has none, or the engine has stopped or forked since. */
 tp_recording *tp_tracker_recording(const tp_tracker *tracker);
 
+int64_t tp_thread_cpu_ns(int32_t thread); /* -1 where unknown */
+
+/* Whether the policy is to be woken at the end of a step, which is the `count`th of all. */
+bool tp_is_due(const tp_tracker *tracker, int64_t now, int64_t count, int kind);
+
 /* Passes an event on to the tracker's recording, and wakes its policy if that is due. */
 bool tp_tracker_follow(tp_tracker *tracker, int64_t now, tp_step_event event);
 
@@ -64,17 +73,34 @@ typedef enum {
     TP_SAW_BACKWARD_BEGIN,
     TP_SAW_BACKWARD_END,
     TP_SAW_OPTIMIZER,
+    TP_SAW_MARK, /* the program ends a step */
     TP_SAW_SAVING_BEGIN,
     TP_SAW_PAUSE,
 } tp_sight;
 
 typedef struct {
     tp_sight what;
-    tp_model_call call; /* its id and start are set when it begins */
-    uint64_t optimizer, parameters, loader;
-    tp_pause pause;
-    int64_t since; /* the pause's start */
+    int32_t thread; /* this and the time are set when the trackers are told */
+    int64_t time;
+    union {
+        tp_model_call call; /* its id and start are set when it begins */
+        uint64_t loader;
+        struct {
+            uint64_t optimizer, parameters;
+        };
+        struct {
+            tp_pause pause;
+            int64_t since; /* the pause's start */
+        };
+        struct {
+            int kind;
+            int64_t samples, tokens;
+        } mark;
+    };
 } tp_observation;
+
+/* Applies the rules that find steps. `shift_ns` is added to its times. */
+tp_step_event tp_observe(tp_steps *steps, const tp_observation *seen, int64_t shift_ns);
 
 /* An exception that is set already stays set, and no policy is woken. */
 bool tp_tell_trackers(tp_observation *seen);
