@@ -14,6 +14,7 @@ typedef struct stack_activity {
     struct stack_activity *next;
 } stack_activity;
 
+static _Thread_local int32_t own_id;
 static _Thread_local stack_activity own;
 static stack_activity *others[BUCKETS]; /* of greenlets that found their thread's in use */
 
@@ -22,7 +23,7 @@ static bool is_idle(const tp_thread_activity *activity) {
            !activity->compiles && !activity->optimizer_steps;
 }
 
-static stack_activity *find_activity(uintptr_t stack) {
+TP_APART static stack_activity *find_activity(uintptr_t stack) {
     stack_activity **bucket = &others[tp_mix(0, stack) % BUCKETS];
     stack_activity *idle = is_idle(&own.activity) ? &own : NULL;
     for (stack_activity *other = *bucket; other; other = other->next) {
@@ -41,16 +42,19 @@ static stack_activity *find_activity(uintptr_t stack) {
         *bucket = idle;
     }
     idle->stack = stack;
-    idle->activity.id = own.activity.id;
     return idle;
 }
 
-TP_EVERY_STEP tp_thread_activity *tp_own_activity(void) {
-    if (TP_UNLIKELY(!own.activity.id)) {
-        own.activity.id = (int32_t)syscall(SYS_gettid);
+TP_EVERY_STEP int32_t tp_own_thread_id(void) {
+    if (TP_UNLIKELY(!own_id)) {
+        own_id = (int32_t)syscall(SYS_gettid);
     }
+    return own_id;
+}
+
+TP_EVERY_STEP tp_thread_activity *tp_own_activity(void) {
     uintptr_t stack = tp_stack_id();
     return &(TP_LIKELY(own.stack == stack) ? &own : find_activity(stack))->activity;
 }
 
-void tp_forget_thread_id(void) { own.activity.id = 0; }
+void tp_forget_thread_id(void) { own_id = 0; }

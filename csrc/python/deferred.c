@@ -99,11 +99,12 @@ void tp_learn_order(tp_tracker *tracker, const tp_observation *seen, const tp_st
     }
     own->equal_steps = is_rare ? 0 : own->equal_steps;
     if (event->closed) {
-        bool is_short = seen->time - own->last_close < TP_LONGEST_GAP_IN_STEP_NS;
+        int64_t now = seen->time + tracker->shift_ns;
+        bool is_short = now - own->last_close < TP_LONGEST_GAP_IN_STEP_NS;
         own->equal_steps = is_short ? (int)tp_min(own->equal_steps + 1, STEADY) : 0;
         own->length = own->position;
         own->position = 0;
-        own->last_close = seen->time;
+        own->last_close = now;
     }
 }
 
@@ -111,10 +112,11 @@ void tp_learn_order(tp_tracker *tracker, const tp_observation *seen, const tp_st
 
 TP_EVERY_STEP bool tp_defer(tp_tracker *tracker, const tp_observation *seen) {
     tp_deferred *own = tracker->deferred;
+    int64_t now = seen->time + tracker->shift_ns;
     bool is_full = own->logged == MOST_LOGGED || own->logged_steps == MOST_LOGGED_STEPS ||
-                   (own->logged && seen->time - own->oldest > LONGEST_DELAY_NS);
+                   (own->logged && now - own->oldest > LONGEST_DELAY_NS);
     if (own->equal_steps < STEADY || tracker->recording || is_full ||
-        seen->time - own->last_close >= TP_LONGEST_GAP_IN_STEP_NS) {
+        now - own->last_close >= TP_LONGEST_GAP_IN_STEP_NS) {
         return false;
     }
     const known_observation none = {0};
@@ -126,7 +128,7 @@ TP_EVERY_STEP bool tp_defer(tp_tracker *tracker, const tp_observation *seen) {
     if (known->is_boundary && tp_is_due(tracker, seen->time, count, known->kind)) {
         return false;
     }
-    own->oldest = own->logged ? own->oldest : seen->time;
+    own->oldest = own->logged ? own->oldest : now;
     logged_observation *entry = &own->log[own->logged++];
     *entry = (logged_observation){*seen, tracker->shift_ns,
                                   known->reads_cpu_clock ? tp_thread_cpu_ns(seen->thread) : -1,
@@ -140,7 +142,7 @@ TP_EVERY_STEP bool tp_defer(tp_tracker *tracker, const tp_observation *seen) {
     own->position = known->closed ? 0 : own->position + (known != &none);
     own->closed_steps += known->closed;
     tracker->deferred_steps += known->closed;
-    own->last_close = known->closed ? seen->time : own->last_close;
+    own->last_close = known->closed ? now : own->last_close;
     return true;
 }
 

@@ -55,6 +55,10 @@ static void identify(search *state, PyObject *value, int depth) {
 }
 
 void tp_identify_kv_cache(PyObject *const *keywords, PyObject *keyword_names, PyObject *result) {
+    tp_engine *engine = tp_live_engine();
+    if (!engine || !engine->ledger.enabled || !tp_loaded_bridge()) {
+        return;
+    }
     PyObject *cache = NULL;
     for (Py_ssize_t i = 0; keyword_names && i < PyTuple_GET_SIZE(keyword_names); i++) {
         if (tp_names_kv_cache(PyTuple_GET_ITEM(keyword_names, i))) {
@@ -66,8 +70,7 @@ void tp_identify_kv_cache(PyObject *const *keywords, PyObject *keyword_names, Py
     for (Py_ssize_t at = 0; PyDict_Check(result) && PyDict_Next(result, &at, &key, &value);) {
         cache = tp_names_kv_cache(key) ? value : cache;
     }
-    tp_engine *engine = tp_live_engine();
-    if (cache && engine && engine->ledger.enabled && tp_loaded_bridge()) {
+    if (cache) {
         identify(&(search){tp_loaded_bridge(), &engine->ledger, MAX_OBJECTS}, cache, 0);
     }
 }

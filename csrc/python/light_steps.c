@@ -51,14 +51,14 @@ TP_APART static tp_watched_thread *watch_thread(tp_light *light, tp_watched_thre
 }
 
 TP_EVERY_STEP tp_watched_thread *tp_light_own_thread(tp_light *light) {
-    int32_t id = tp_own_activity()->id;
+    int32_t id = tp_own_thread_id();
     uintptr_t state = (uintptr_t)PyThreadState_Get(); /* C may make a new one for each call */
     tp_watched_thread *own = find_thread(light, id);
     bool is_current = own && __atomic_load_n(&own->python.state, __ATOMIC_RELAXED) == state;
     return is_current ? own : watch_thread(light, own, id, state);
 }
 
-static void charge_phase(tp_watched_thread *thread, int64_t now) {
+TP_HOT void charge_phase(tp_watched_thread *thread, int64_t now) {
     thread->phase_ns[TP_LOAD(&thread->phase)] += tp_max(0, now - TP_LOAD(&thread->since));
     TP_STORE(&thread->since, now);
 }

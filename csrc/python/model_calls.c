@@ -20,7 +20,7 @@ bool tp_is_tensor(PyObject *value) {
     return torch.tensor_type && PyObject_TypeCheck(value, torch.tensor_type);
 }
 
-void *tp_tensor_of(PyObject *value) {
+TP_EVERY_STEP void *tp_tensor_of(PyObject *value) {
     void *impl = NULL;
     if (value && torch.impl_offset && tp_is_tensor(value)) {
         memcpy((void *)&impl, (char *)value + torch.impl_offset, sizeof impl);
@@ -76,7 +76,7 @@ typedef struct {
 enum { ANY_TENSOR = 1, EMBEDDINGS, DECODER_IDS, INPUT_IDS };
 
 /* What transformers' tokenizers and processors return is a UserDict. Borrowed. */
-static PyObject *unwrapped(PyObject *batch) {
+TP_EVERY_STEP static PyObject *unwrapped(PyObject *batch) {
     const char *type = Py_TYPE(batch)->tp_name;
     bool is_wrapped = strcmp(type, "BatchEncoding") == 0 || strcmp(type, "BatchFeature") == 0;
     PyObject *data = is_wrapped ? item_of(tp_attributes_of(batch), torch.data) : NULL;
@@ -88,7 +88,7 @@ static const char *const ENCODER_INPUTS[] = {"input_features", "input_values", "
 
 TP_EVERY_STEP static void consider(best_input *best, PyObject *key, PyObject *value,
                                    bool looks_inside) {
-    value = looks_inside ? unwrapped(value) : value;
+    value = looks_inside && !tp_is_tensor(value) ? unwrapped(value) : value;
     if (tp_is_tensor(value)) {
         int rank = ANY_TENSOR;
         rank = tp_is_named(key, "inputs_embeds") ? EMBEDDINGS : rank;

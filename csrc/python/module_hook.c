@@ -21,9 +21,10 @@ typedef struct {
 static struct {
     PyFunctionObject *function;
     vectorcallfunc original;
-    PyObject *namer;
     PyThreadState *in_model;   /* the last thread to begin an outermost call, until it ends */
     uint64_t in_model_version; /* its `context_ver` then, which a switch of greenlets changes */
+    uint64_t inner_calls;      /* within those, while nothing recorded */
+    PyObject *namer;
     tp_map known;
     known_module *latest;
     size_t next_sweep;
@@ -153,8 +154,9 @@ TP_APART static const tp_name *under_caller(const tp_name *of_class) {
     return name;
 }
 
-TP_EVERY_STEP static PyObject *call_recorded(PyObject *function, PyObject *const *args,
-                                             size_t flagged_count, PyObject *keyword_names) {
+TP_EVERY_STEP TP_APART static PyObject *call_recorded(PyObject *function, PyObject *const *args,
+                                                      size_t flagged_count,
+                                                      PyObject *keyword_names) {
     known_module *known = NULL;
     if (TP_LIKELY(tp_live_engine() && PyVectorcall_NARGS(flagged_count) > 0)) {
         known = find(args[0]);
@@ -222,14 +224,23 @@ TP_EVERY_STEP TP_APART static PyObject *call_outermost(PyObject *function, PyObj
 
 TP_EVERY_STEP static PyObject *call_module(PyObject *function, PyObject *const *args,
                                            size_t flagged_count, PyObject *keyword_names) {
+    bool is_inner =
+        hook.in_model == PyThreadState_Get() && hook.in_model->context_ver == hook.in_model_version;
+    if (TP_LIKELY(is_inner && !tp_live_engine())) {
+        hook.inner_calls++;
+        return hook.original(function, args, flagged_count, keyword_names);
+    }
     if (TP_UNLIKELY(!tp_running_trackers && tp_first_call_is_starting)) {
         /* This waits until the start is complete, and then comes here again. */
         return hook.original(function, args, flagged_count, keyword_names);
     }
-    return tp_running_trackers && (hook.in_model != PyThreadState_Get() ||
-                                   hook.in_model->context_ver != hook.in_model_version)
+    return tp_running_trackers && !is_inner
                ? call_outermost(function, args, flagged_count, keyword_names)
                : call_recorded(function, args, flagged_count, keyword_names);
+}
+
+static PyObject *inner_module_calls(PyObject *Py_UNUSED(self), PyObject *Py_UNUSED(unused)) {
+    return PyLong_FromUnsignedLongLong(hook.inner_calls);
 }
 
 void tp_set_vectorcall(PyFunctionObject *function, vectorcallfunc pointer) {
@@ -268,6 +279,7 @@ int tp_add_module_hook(PyObject *module) {
     static PyMethodDef functions[] = {
         {"hook_modules", hook_modules, METH_VARARGS, NULL},
         {"unhook_modules", unhook_modules, METH_NOARGS, NULL},
+        {"inner_module_calls", inner_module_calls, METH_NOARGS, NULL},
         {"name_module", name_module, METH_VARARGS, NULL},
         {"module_name", module_name, METH_O, NULL},
         {0},

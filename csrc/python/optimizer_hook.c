@@ -10,7 +10,7 @@ static struct {
 } hook;
 
 /* A compiled optimizer opens no range of its own. */
-static bool open_range(PyObject *optimizer, const tp_entry *entry) {
+TP_APART static bool open_range(PyObject *optimizer, const tp_entry *entry) {
     const tp_thread *thread = tp_live_thread();
     bool wanted = thread && thread->top->node->label.phase != TP_PHASE_OPTIMIZER;
     tp_live_done();
@@ -49,7 +49,7 @@ TP_EVERY_STEP static PyObject *call_step(PyObject *function, PyObject *const *ar
     tp_entry entry = {.scope = TP_SCOPE_RANGE, .sequence = -1};
     entry.token = (uintptr_t)&entry;
     tp_change_phase(TP_IN_OPTIMIZER, 1);
-    bool entered = open_range(args[0], &entry);
+    bool entered = tp_live_engine() && open_range(args[0], &entry);
     activity->optimizer_steps++;
     PyObject *result = hook.original(function, args, flagged_count, keyword_names);
     activity->optimizer_steps--;

@@ -165,7 +165,7 @@ static bool end(request_object *self, bool may_wake) {
         step.end = now + tracker->shift_ns;
         if (tracker->process) {
             events[i] = tp_steps_end_request(tp_stop_deferring(tracker), &tracked->request,
-                                             tp_own_activity()->id, step, &is_among_slowest);
+                                             tp_own_thread_id(), step, &is_among_slowest);
         }
         tp_recording *recording = tp_tracker_recording(tracker);
         if (events[i].closed && recording && recording->id == tracked->recording) {

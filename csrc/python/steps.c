@@ -103,7 +103,7 @@ TP_APART static bool tell_at_once(tp_tracker *tracker, const tp_observation *see
     return tp_tracker_follow(tracker, seen->time, event);
 }
 
-static bool tell(tp_tracker *tracker, const tp_observation *seen, int64_t began) {
+TP_EVERY_STEP static bool tell(tp_tracker *tracker, const tp_observation *seen, int64_t began) {
     if (!tp_defer(tracker, seen)) {
         return tell_at_once(tracker, seen);
     }
@@ -125,7 +125,7 @@ TP_EVERY_STEP bool tp_tell_trackers(tp_observation *seen) {
     for (tp_tracker *one = tp_running_trackers; one && count < TP_MAX_TRACKERS; one = one->next) {
         trackers[count++] = (tp_tracker *)Py_NewRef(one);
     }
-    seen->thread = tp_own_activity()->id;
+    seen->thread = tp_own_thread_id();
     seen->time = tp_now();
     if (seen->what == TP_SAW_CALL_BEGIN) {
         seen->call.start = seen->time;
@@ -206,7 +206,7 @@ TP_EVERY_STEP static PyObject *tracker_step(PyObject *self, PyObject *args) {
         Py_RETURN_NONE;
     }
     int kind = name && *name ? tp_steps_kind_named(tracker->steps, name) : TP_NO_KIND;
-    tp_observation seen = {TP_SAW_MARK, tp_own_activity()->id, tp_now(),
+    tp_observation seen = {TP_SAW_MARK, tp_own_thread_id(), tp_now(),
                            .mark = {kind, samples, tokens}};
     return tell(tracker, &seen, seen.time) ? Py_NewRef(Py_None) : NULL;
 }

@@ -45,12 +45,12 @@ extern int tp_backward_passes;              /* in progress, on all threads */
  * step's own.
  */
 typedef struct {
-    int32_t id;
     int model_calls, batches, backward_passes, compiles;
     int optimizer_steps; /* one optimizer may step another, and a closure's calls are the step's */
 } tp_thread_activity;
 
 tp_thread_activity *tp_own_activity(void);
+int32_t tp_own_thread_id(void);
 void tp_forget_thread_id(void); /* in a forked child */
 
 /* Null if it has none, or the engine has stopped or forked since. */

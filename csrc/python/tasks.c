@@ -108,7 +108,7 @@ void tp_task_add_region(tp_region_call *call, void *name, int32_t owner, uint64_
 
 void tp_task_remove_region(const tp_region_call *call) { replace_chain(call, NULL); }
 
-static tp_region_call *innermost_call(bool of_request) {
+TP_EVERY_STEP static tp_region_call *innermost_call(bool of_request) {
     const region_link *link = TP_LOAD(&open_count) ? innermost_link() : NULL;
     while (link && (TP_LOAD(&link->call->ended) || (of_request && !link->call->request))) {
         link = link->outer;

@@ -62,7 +62,8 @@ class LightLevel:
         self._tracker = tracker
         self._sensors = sensors.Sensors(tracker.now)
         self._thread = _core.Thread()
-        self._thread_ns = self._peak_bytes = 0
+        self.thread_ns = 0  # the CPU time of its thread that runs Python
+        self._peak_bytes = 0
         self._highest_at_start: int | None = None  # while it runs
 
     def prepare(
@@ -75,10 +76,9 @@ class LightLevel:
         self.native.first_interval_ns = 0 if limit_pct else sampler.FIRST_INTERVAL_NS
         self.native.reading_gap_ns = round(READING_GAP_NS / scale)
         self.native.least_hang_ns = round(1e9 * hangs.SHORTEST_S)
-        interval_s = min(hangs.SHORTEST_S / 12, sensors.INTERVAL_S / scale if gpu else np.inf)
         self._thread = _core.Thread()
         try:
-            self._thread.start(harmless(lambda thread: self._watch(thread, interval_s, gpu, save)))
+            self._thread.start(harmless(lambda thread: self._watch(thread, scale, gpu, save)))
         except OSError as error:
             problems.report(f"hangs and the GPU's sensors are not watched: {error}")
 
@@ -89,15 +89,17 @@ class LightLevel:
         self.native.stuck()  # from here on the sampler expects to be asked
 
     def _watch(
-        self, thread: _core.Thread, interval_s: float, gpu: bool, save: Callable[[], Path | None]
+        self, thread: _core.Thread, scale: float, gpu: bool, save: Callable[[], Path | None]
     ) -> None:
         try:
-            while thread.sleep(interval_s):
+            while thread.sleep(
+                min(hangs.SHORTEST_S / 12, self._sensors.interval_s() / scale if gpu else np.inf)
+            ):
                 began_ns = time.thread_time_ns()
                 self.hangs.check(save)
                 if gpu:
                     self._sensors.read()
-                self._thread_ns += time.thread_time_ns() - began_ns
+                self.thread_ns += time.thread_time_ns() - began_ns
         finally:
             self._sensors.close()
 
@@ -110,10 +112,6 @@ class LightLevel:
         """Stops, and returns when its threads are gone."""
         self.stop()
         self._thread.join()
-
-    def background_ns(self) -> int:
-        """The CPU time of its two threads."""
-        return self.native.sampler_ns + self._thread_ns
 
     def _peak_resident_bytes(self) -> int:
         """The kernel's peak is exact, but ours only if it has risen since the start."""
@@ -132,7 +130,7 @@ class LightLevel:
             history[np.lexsort((history["start"], history["kind"]))],
             self._sensors.readings(),
             self._peak_resident_bytes(),
-            self.background_ns() + self.native.steps_cost_ns,
+            self.native.sampler_ns + self.thread_ns + self.native.steps_cost_ns,
         )
         python: tuple[samples.Samples, ...] = ()
         if self.native.samples_stacks and (raw := self.native.samples()):

@@ -13,9 +13,7 @@ SHARE_OF_LIMIT = 0.5  # windows need the rest
 class AllocatorCost:
     def __init__(self) -> None:
         self._gpu = ENGINE.source(Gpu)
-        self._was_there = ENGINE.source(
-            Gpu
-        ).has_allocator_tracker  # then there is nothing to choose
+        self._was_there = self._gpu.has_allocator_tracker  # then there is nothing to choose
         self._blocks_a_step = self._pct = 0.0
         self._exposed = 1.0  # until a window shows that the host is ahead of the GPU
         self._step = self._blocks = 0

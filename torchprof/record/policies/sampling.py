@@ -14,6 +14,7 @@ from torchprof.data.snapshot import Detail, Snapshot
 from torchprof.record.engine import ENGINE
 from torchprof.record.policies import aiming
 from torchprof.record.policies import budget as budgets
+from torchprof.record.policies.account import Account
 from torchprof.record.policies.allocator_cost import AllocatorCost
 from torchprof.record.policies.policy import NO_KIND, Boundary, Policy
 from torchprof.record.policies.window import (
@@ -24,7 +25,6 @@ from torchprof.record.policies.window import (
 )
 from torchprof.record.problems import warn_once
 from torchprof.record.recorder import Mode
-from torchprof.record.run import cpu_cores
 from torchprof.record.sources.gpu import STAYS_LOADED, Gpu
 from torchprof.record.sources.gpu_sharing import torch_profiler_is_running
 
@@ -35,13 +35,10 @@ WARMUP_RATIO = 2  # steps that were this much slower than they are now were warm
 EARLY_STEPS = BASELINE_STEPS = 64
 KINDS_ON_CREDIT = 8  # that get their first window whatever it costs
 MOST_AIMED_WINDOWS = 8
-MOST_SHARING_CORES = 4
 REVIEW_NS = 2 * 10**9
 PATIENCE_NS = 600 * 10**9  # before a running job is told that nothing is being recorded
 # A window waits this long for the GPU, or as long as so many steps take.
 WAIT_S, WAIT_STEPS = 1.0, 50
-# Allowances for getting into the hooks and reading their arguments, which nothing times.
-NS_PER_STEP, NS_PER_EVENT = 1000, 800
 UNMET = "max_overhead_pct cannot be met"
 
 
@@ -59,18 +56,17 @@ class Sampling(Policy):
         self.limit_pct = float(limit_pct)
         self.budget = budgets.Budget(self.limit_pct)
         self._allocator = AllocatorCost()
+        self._account = Account(self.budget, self._allocator)
         self._window: Window | None = None
         self._notes: dict[str, None] = {}
         self._obstacle: str | None = None
         self._failed = self._refused_memory = False
-        self._allowances_ns = self._saving_ns = 0
-        self._cores = min(cpu_cores(), MOST_SHARING_CORES)
         self._periods: list[int] = []  # of the slow steps that windows were aimed at
         self._first_step: int | None = None
 
     def _begin_anew(self, count: int) -> None:
         self._tracker.zero_bits, self._tracker.wake_at = FIRST_ZERO_BITS, 0
-        self._unrecorded_from = self._charged_until = count
+        self._unrecorded_from = count
         self._on_credit = True  # the next window, so that a short run has figures too
         self._windows_kept = 0
         self._kinds_kept: set[int] = set()
@@ -86,7 +82,7 @@ class Sampling(Policy):
         if self._first_step is None:
             self._first_step = self._tracker.count
             self._begin_anew(self._first_step)
-        self._allocator.count_from(self._tracker.count)
+        self._account.count_from(self._tracker.count)
         self.session.in_windows, self._tracker.requests_to_record = True, 0
         return Mode.OFF
 
@@ -194,33 +190,10 @@ class Sampling(Policy):
             if until != 0 and (saves_up or not self._tracker.may_start()):
                 return False
             if not self._on_credit:
-                self._charge_steps()
+                self._account.charge(self.session)
                 return self.budget.affords_window(self.session.working_ns())
         last = self._tracker.lengths(kind, 2)
         return max(last) <= SLOW_STEP * min(last) or steps >= WARMUP_STEPS.stop
-
-    def _charge_steps(self) -> None:
-        count, events, self._tracker.events_seen = self._tracker.count, self._tracker.events_seen, 0
-        steps = max(0, count - self._charged_until)
-        costs_ns = {
-            "timing steps": NS_PER_STEP * steps + NS_PER_EVENT * events,
-            "allocator": self._allocator.ns_a_step() * steps,
-        }
-        self.budget.costs_ns.update(costs_ns)
-        self._allowances_ns += sum(costs_ns.values())
-        self._charged_until = count
-        self._charge_other_threads()
-
-    def _charge_other_threads(self) -> None:
-        """What they do while the program idles holds nothing up. On the CPU, all of an operator's
-        threads wait for the one that gave way to them; on a GPU, the cores share their time."""
-        light, costs = self.session.light, self.budget.costs_ns
-        share = self.session.working_ns() / max(self.session.elapsed_ns(), 1)
-        cores = self._cores if ENGINE.source(Gpu).ready else 1
-        costs["watching"] = light.native.steps_cost_ns + round(
-            share * light.background_ns() / cores
-        )
-        costs["saving"] = round(share * self._saving_ns)
 
     # In a window
 
@@ -244,7 +217,7 @@ class Sampling(Policy):
         # What the GPU is behind by belongs to the steps since the last wait.
         typical += self._wait_for_gpu() / max(1, self._unrecorded())
         began = self._now()
-        self._charge_steps()  # at the allocator's price so far
+        self._account.charge(self.session)  # at the allocator's price so far
         affordable = self._allocator.affordable(self._tracker.count, typical, self.budget.limit_pct)
         self._window = Window(kind, typical, affordable, began, of_requests=of_requests)
         if self._target and self._steps_until_target(kind) == 0 and kind in self._kinds_kept:
@@ -381,11 +354,11 @@ class Sampling(Policy):
 
     def _rewind(self) -> Mode | None:
         """The steps so far were not the program's own. What they cost stays in the account."""
-        self._charge_steps()
+        self._account.charge(self.session)
         self._forget()
         self._begin_anew(self._tracker.count - 1)  # the first true step has just ended
         self._tracker.wake_on_kinds = 0
-        self._allocator.count_from(self._tracker.count)
+        self._account.count_from(self._tracker.count)
         return self._close(self._window, keep=False) if self._window else None
 
     def on_oom(self) -> None:
@@ -393,7 +366,7 @@ class Sampling(Policy):
             self._window.keeps_first_step = True
 
     def on_save(self, cpu_ns: int) -> None:
-        self._saving_ns += cpu_ns
+        self._account.saving_ns += cpu_ns
 
     def shows_open_recording(self) -> bool:
         """If it has a whole step and there is nothing else to show, or if memory ran out in it."""
@@ -403,6 +376,7 @@ class Sampling(Policy):
 
     def before_stop(self) -> None:
         """An open window has what ran after its last step too, which few steps would not dilute."""
+        self._account.charge(self.session)
         if window := self._window:
             only_one = self.session.mode is Mode.RECORD and not self._windows_kept
             self._close(window, keep=window.keeps_first_step or only_one)
@@ -411,7 +385,7 @@ class Sampling(Policy):
         for problem in self._problems():
             warn_once(problem)
 
-    # The account
+    # What it says of itself
 
     def _why_nothing(self) -> str:
         if self._tracker.count == self._first_step:
@@ -429,18 +403,12 @@ class Sampling(Policy):
         )
 
     def _problems(self) -> Iterator[str]:
-        self._charge_steps()
-        costs = self.budget.costs_ns
-        allowed = self.budget.limit_pct / 100 * self.session.working_ns()
+        if self.session.running():
+            self._account.charge(self.session)
         if not self._windows_kept and not self._failed and not self.shows_open_recording():
             yield self._why_nothing()
-        elif costs.total() > allowed:
-            always = self._allowances_ns + costs["watching"] + costs["saving"]
-            yield f"{UNMET}: " + (
-                "what each step costs, with saving, is more than that"
-                if always > allowed
-                else "the run is too short to pay for its windows"
-            )
+        elif reason := self._account.why_overdrawn(self.session.working_ns()):
+            yield f"{UNMET}: {reason}"
 
     def describe(self, snapshot: Snapshot) -> Snapshot:
         notes = [*snapshot.notes, *self._notes, *self._problems()]

@@ -15,6 +15,8 @@ from torchprof.data.light import READINGS
 from torchprof.record import cuda
 
 INTERVAL_S = 0.5
+# A reading holds the GIL, so they are this much rarer once no card has been throttled for so long.
+CALM_RATIO, CALM_INTERVALS = 4, 20
 # Energy takes milliseconds to read. So it and the busy time are read after half of the time so
 # far, and at least this often.
 LONGEST_SLOW_GAP_NS = 10 * 10**9
@@ -82,6 +84,11 @@ class Sensors:
         self._undo = ExitStack()
         self._last = self._last_slow = 0  # times of readings; 0 before the first since a start
         self._unavailable = False
+        self._calm_readings = 0  # in a row
+
+    def interval_s(self) -> float:
+        """Until the next reading."""
+        return INTERVAL_S * (CALM_RATIO if self._calm_readings >= CALM_INTERVALS else 1)
 
     def _find_cards(self) -> None:
         new = [gpu.index for gpu in cuda.describe_gpus() if gpu.index not in self._cards]
@@ -104,6 +111,12 @@ class Sensors:
         return round(self._sums[name])
 
     def read(self) -> None:
+        throttled_ns = self._sums["throttled_ns"]
+        self._read()
+        is_calm = self._sums["throttled_ns"] == throttled_ns
+        self._calm_readings = self._calm_readings + 1 if is_calm else 0
+
+    def _read(self) -> None:
         if self._unavailable or not torch.cuda.is_initialized():
             return
         slow_gap_ns = min(self._sums["watched_ns"] / 2, LONGEST_SLOW_GAP_NS)
