@@ -1,8 +1,8 @@
 """What the light level costs, against the same steps with no profiler at all.
 
 Two processes take turns, step by step, so that both meet the host at the same speed. One is watched
-for a while and then the other, which cancels what differs between them. On a GPU one process is
-watched in every other block of steps, since an event makes the card switch processes sooner.
+for a while and then the other, which cancels what differs between them. Where a GPU is the limit,
+one process is watched in every other block, since an event makes the card switch processes sooner.
 
 A step of 10 ms gives the cost end to end. For a finer figure a tiny step is timed alone, and 10 ms
 of other work before each leave the caches as cold as a real step would.
@@ -31,7 +31,10 @@ from torchprof.record.recorder import Mode, Settings
 from torchprof.record.session import Session
 
 STEP_S, LIMIT_PCT = 0.01, 0.3
-SETTLING_STEPS, BLOCK_STEPS = 3, {"cpu": 100, "cuda": 20}
+SETTLING_STEPS, BLOCK_STEPS = 3, 96
+# The host's noise has long tails. So the difference between two steps counts for at most this much
+# more or less than the block's mean, which is more than any one piece of our own work takes.
+FURTHEST_US = 300
 LOADS = ("wide", "deep", "tiny")  # on a GPU, the host limits the last two
 CLUTTER = np.ones(1 << 20)
 
@@ -118,6 +121,10 @@ class Worker:
         self.between()
         return timed_s(self.step)
 
+    def catch_up(self) -> float:
+        """What is still deferred at the end of a block belongs to its steps."""
+        return timed_s(lambda: self.session.tracker.count)
+
     def own_account(self) -> str:
         self.session.stop()
         light, count = self.session.light, self.session.tracker.count
@@ -133,24 +140,40 @@ def ask(pipe: Connection, *message: object) -> Any:
     return pipe.recv()
 
 
-def block_us(pipes: list[Connection], watched: int, steps: int) -> list[float]:
-    """The mean step of each process, while one of them or none is watched."""
+def limited_mean(values: np.ndarray) -> float:
+    """Huber's estimate."""
+    mean = np.median(values)
+    for _ in range(50):
+        mean = values.clip(mean - FURTHEST_US, mean + FURTHEST_US).mean()
+    return mean
+
+
+def block_us(pipes: list[Connection], watched: int) -> np.ndarray:
+    """The steps of each process, while one of them or none is watched."""
     for number, pipe in enumerate(pipes):
         ask(pipe, "watch", number == watched)
-    times = [[ask(pipe, "take_step") for pipe in pipes] for _ in range(SETTLING_STEPS + steps)]
-    return list(1e6 * np.mean(times[SETTLING_STEPS:], 0))
+    turns = range(SETTLING_STEPS + BLOCK_STEPS)
+    times = np.array([[ask(pipe, "take_step") for pipe in pipes] for _ in turns])
+    deferred = np.array([ask(pipe, "catch_up") for pipe in pipes])
+    return 1e6 * (times[SETTLING_STEPS:] + deferred / BLOCK_STEPS).T
 
 
-def pair_us(pipes: list[Connection], steps: int, first: int) -> tuple[float, float]:
-    """The mean steps with and without the light level."""
-    means = {watched: block_us(pipes, watched, steps) for watched in (first, 1 - first)}
-    numbers = range(len(pipes))
-    return np.mean([means[n][n] for n in numbers]), np.mean([means[1 - n][n] for n in numbers])
+def pair_us(pipes: list[Connection], first: int) -> tuple[float, float, float]:
+    """The mean step, and what the light level adds: by the plain mean, and by the limited one."""
+    blocks = {watched: block_us(pipes, watched) for watched in (first, 1 - first)}
+    added = [blocks[n][n] - blocks[n if len(pipes) > 1 else 1][n - 1] for n in range(len(pipes))]
+    return blocks[1][0].mean(), np.mean(added), np.mean([limited_mean(one) for one in added])
+
+
+def with_interval(values: np.ndarray) -> str:
+    # Student's t at 95%, to within 3% from 8 pairs on.
+    error = (1.96 + 2.8 / (len(values) - 1)) * statistics.stdev(values) / math.sqrt(len(values))
+    return f"{values.mean():.1f} +- {error:.1f} us"
 
 
 def compare(device: str, load: str, seconds: float) -> None:
     pipes, core = [], max(os.sched_getaffinity(0))
-    for _ in range(1 if device == "cuda" else 2):
+    for _ in range(1 if (device, load) == ("cuda", "wide") else 2):
         ours, theirs = multiprocessing.Pipe()
         multiprocessing.get_context("fork").Process(target=serve, args=(theirs,)).start()
         pipes.append(ours)
@@ -158,17 +181,16 @@ def compare(device: str, load: str, seconds: float) -> None:
     for pipe in pipes:
         ask(pipe, "build", device, sizes, other_work if load == "tiny" else int)
         ask(pipe, "pin", core)
-    pair_us(pipes, BLOCK_STEPS[device], 0)  # a first start loads the bridge and NVML
+    pair_us(pipes, 0)  # a first start loads the bridge and NVML
     pairs, deadline = [], time.monotonic() + seconds
     while len(pairs) < 3 or time.monotonic() < deadline:
-        pairs.append(pair_us(pipes, BLOCK_STEPS[device], len(pairs) % 2))
-    added, count = [on - off for on, off in pairs], len(pairs)
-    # Student's t at 95%, to within 3% from 8 pairs on.
-    error = (1.96 + 2.8 / (count - 1)) * statistics.stdev(added) / math.sqrt(count)
+        pairs.append(pair_us(pipes, len(pairs) % 2))
+    step_us, plain_us, added_us = np.transpose(pairs)
     print(
-        f"A {load} step of {np.mean(pairs, 0)[1]:,.0f} us, {count} pairs of blocks: it adds "
-        f"{np.mean(added):.1f} +- {error:.1f} us, or {np.mean(added) / STEP_S / 1e4:.3f}% +- "
-        f"{error / STEP_S / 1e4:.3f} of 10 ms. By its own clocks: {ask(pipes[0], 'own_account')}.",
+        f"A {load} step of {step_us.mean():,.0f} us, {len(pairs)} pairs of blocks: it adds "
+        f"{with_interval(added_us)}, or {added_us.mean() / STEP_S / 1e4:.3f}% of 10 ms. By the "
+        f"plain mean: {with_interval(plain_us)}. By its own clocks: "
+        f"{ask(pipes[0], 'own_account')}.",
         flush=True,
     )
     for pipe in pipes:

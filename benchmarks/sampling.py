@@ -2,18 +2,21 @@
 
 A sampled process and two controls take short turns of the same number of steps, in changing order.
 The ratios are of total time, since a median would hide the windows. Each is divided by the ratio
-from turns before the profiler first starts, which takes out what differs between processes. The
-sampled process's clock stands still between its turns. Last, it records in full.
+from turns before the profiler first starts, which takes out what differs between processes. Between
+its turns a process is stopped, so that none of its threads slows the others, and the sampled one's
+clock stands still. Last, it records in full.
 
     python -m benchmarks.sampling [--cpu] [--load NAME] [--seconds 61] [--json FILE]
 """
 
 import argparse
+import atexit
 import itertools
 import json
 import math
 import multiprocessing
 import os
+import signal
 import statistics
 import tempfile
 import time
@@ -145,16 +148,20 @@ def measure(
 ) -> None:
     context = multiprocessing.get_context("fork")
     cores = set(sorted(os.sched_getaffinity(0))[-4:])
-    pipes, workers = {}, []
+    pipes, workers = {}, {}
     for name in NAMES:
         pipes[name], theirs = context.Pipe()
-        workers.append(context.Process(target=serve, args=(theirs, build, cores), daemon=True))
-        workers[-1].start()
+        workers[name] = context.Process(target=serve, args=(theirs, build, cores), daemon=True)
+        workers[name].start()
+        atexit.register(workers[name].kill)  # a stopped process would outlast any other signal
         theirs.close()
 
     def ask(name: str, *request: Any) -> Any:
+        os.kill(workers[name].pid, signal.SIGCONT)
         pipes[name].send(request)
-        return pipes[name].recv()
+        answer = pipes[name].recv()
+        os.kill(workers[name].pid, signal.SIGSTOP)
+        return answer
 
     for name in NAMES:  # until all are built
         ask(name, "turn", 1)
@@ -188,8 +195,9 @@ def measure(
         costliest=[[name[:100], full[name], errors[name]] for name in costliest],
         worst_error_pct=max(map(abs, errors.values())),
     )
-    for pipe, worker in zip(pipes.values(), workers, strict=True):
-        pipe.send(None)
+    for name, worker in workers.items():
+        os.kill(worker.pid, signal.SIGCONT)
+        pipes[name].send(None)
         worker.join()
 
 
