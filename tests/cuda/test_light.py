@@ -121,7 +121,7 @@ class Card(types.ModuleType):
 
 
 def with_sensors(library, nvml):
-    sys.modules["pynvml"], sensors.INTERVAL_S = nvml, 0.01
+    sys.modules["pynvml"], sensors.INTERVAL_S = nvml, 0.005
     gpu = marking(library)
     sensors.torch = types.SimpleNamespace(
         cuda=types.SimpleNamespace(
@@ -149,6 +149,18 @@ def test_energy_and_throttling_come_from_nvml_and_explain_a_slow_step(library):
     causes = profile.to_dict()["slow_steps"][0]["causes"]
     assert {cause["kind"] for cause in causes} == {"gpu", "throttling"}
     assert profile.to_dict()["report"]["sensors"]["busy_pct"] is None and card.users == 0
+
+
+@isolated
+def test_a_card_is_read_less_often_until_it_is_throttled(library):
+    card, intervals = Card(), []
+    with_sensors(library, card)
+    readings = sensors.Sensors(_core.now)
+    for number in range(50):
+        card.hot = number == 25
+        readings.read()
+        intervals.append(readings.interval_s() / sensors.INTERVAL_S)
+    assert intervals == [1] * 19 + [4] * 6 + [1] * 20 + [4] * 5
 
 
 @isolated
@@ -206,12 +218,20 @@ def test_an_unrecorded_inference_step_lasts_until_its_gpu_work_is_done(library, 
     assert kind.samples_per_s <= 1.1 * 4 * 1000 / gpu_ms
 
 
-@pytest.mark.parametrize("prompts", [1, 2])
+@pytest.mark.parametrize(
+    ("prompts", "loading_s", "gpu_ms", "main"),
+    [(1, 0, 0, "decode"), (1, 0.3, 0, "decode"), (1, 0.3, 290, "prefill"), (2, 0, 0, None)],
+)
 @isolated
-def test_a_prefill_that_is_the_runs_first_call_is_not_judged(library, prompts):
+def test_a_prefill_that_is_the_runs_first_call_counts_only_with_its_gpu_time(
+    library, prompts, loading_s, gpu_ms, main
+):
     gpu, model = StandIn(library), nn.Embedding(4, 2)
 
-    def launch_slowly(*_):
+    def launch_slowly(_, inputs, __):
+        if inputs[0].numel() > 1:
+            gpu.launch(1000 + gpu_ms * MS)
+            time.sleep(loading_s)
         for _ in range(4):
             gpu.launch(1000)
             time.sleep(0.002)
@@ -221,7 +241,8 @@ def test_a_prefill_that_is_the_runs_first_call_is_not_judged(library, prompts):
         for length in [16, 1, 1, 1] * prompts:
             model(torch.ones(1, length, dtype=torch.long))
     report = profiler.profile._report
-    assert [other.is_first_call for other in report.others] == [prompts == 1]
+    first_calls = [one.kind for one in (report, *report.others) if one.is_first_call]
+    assert first_calls == ["prefill"] * (prompts == 1) and main in (None, report.kind)
     assert ("token (with warm-up)" in " ".join(str(profiler.profile).split())) == (prompts == 1)
 
 

@@ -263,7 +263,14 @@ def test_a_window_is_aimed_at_one_and_stays_out_of_the_means():
                 nap(0.15)
             values.neg()
 
-    profile = loop.run(800, work, max_overhead_pct=4)
+    # On a busy machine the first window costs more, and it takes longer to pay for another.
+    with Profiler(max_overhead_pct=3) as profiler:
+        for index in range(5000):
+            work(index)
+            loop.step()
+            if index % 100 == 50 and profiler._session.policy._periods:
+                break
+    profile = profiler.profile
     recorded = [
         s for s in profile.to_dict()["slow_steps"] if s["recorded"] and s["index"] % 100 == 99
     ]

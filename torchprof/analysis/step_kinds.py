@@ -21,11 +21,24 @@ def kind_totals(snapshot: Snapshot) -> dict[str, KindTotals]:
     return {name: totals for name, totals in ordered if totals.steps}
 
 
+def first_call_gpu_ns(snapshot: Snapshot, name: str) -> int:
+    """The GPU time of a kind whose one step was the run's first on a GPU, and so mostly loaded
+    kernels and libraries. It is 0 for any other kind."""
+    is_cold = not snapshot.run.warmed_up and "torchprof" in snapshot.run.versions
+    if not is_cold or kind_totals(snapshot).get(name, KindTotals()).steps != 1:
+        return 0
+    steps = steps_of_kind(snapshot, snapshot.steps, name)
+    return int(steps["gpu_ns"][steps["index"] == 0].sum())
+
+
 def recorded_kinds(snapshot: Snapshot) -> list[str]:
-    """The main kind comes first: training, or else the one that took the most time. Under
-    sampling a kind may have had no window, and is then not among these."""
-    recorded = {part.kind for part in snapshot.parts if part.steps}
-    names = [name for name in kind_totals(snapshot) if name in recorded]
+    """The main kind comes first: training, or else the one that took the most time, of which a
+    first call has only that on the GPU. Under sampling a kind may have had no window, and is then
+    not among these."""
+    recorded, totals = {part.kind for part in snapshot.parts if part.steps}, kind_totals(snapshot)
+    names = [name for name in totals if name in recorded]
+    if len(names) > 1 and 0 < first_call_gpu_ns(snapshot, names[0]) < totals[names[1]].own_ns:
+        names[:2] = names[1], names[0]
     return sorted(names, key=lambda name: name != TRAIN)
 
 

@@ -87,8 +87,7 @@ def steady_periods(snapshot: Snapshot) -> Rows:
 
 def mean_us(snapshot: Snapshot, column: str = "wall_ns") -> float | None:
     """Of a time in all steps after the warm-up. None if they were all recorded, or are unknown."""
-    periods = steady_periods(snapshot)
-    if not snapshot.unrecorded_steps or not len(periods):
+    if not snapshot.unrecorded_steps or not len(periods := steady_periods(snapshot)):
         return None
     return float(periods[column].sum(dtype=float) / periods["steps"].sum(dtype=float)) / 1e3
 

@@ -112,8 +112,9 @@ class FindingContext:
     def per_step(self, amount: float) -> float:
         return float(amount) / (self.steps * self.snapshot.processes)
 
-    def matters(self, saves_us: float = 0, saves_bytes: float = 0) -> bool:
-        return saves_us > SMALLEST_SHARE * self.true_step_us or (
+    def matters(self, saves_us: float = 0, saves_bytes: float = 0, step_us: float = 0) -> bool:
+        """By default, against the step as it runs without the profiler."""
+        return saves_us > SMALLEST_SHARE * (step_us or self.true_step_us) or (
             saves_bytes > SMALLEST_SHARE * self.peak_bytes
         )
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from torchprof.analysis import watched
 from torchprof.analysis.findings.context import Amounts, FindingContext, Mask
-from torchprof.analysis.findings.finding import SMALLEST_SHARE, Finding, NotCheckedError, Proposal
+from torchprof.analysis.findings.finding import Finding, NotCheckedError, Proposal
 from torchprof.analysis.loader_time import LoaderTime, loader_time
 from torchprof.data.loaders import LoaderRange
 from torchprof.data.table import PHASES, Kind
@@ -185,7 +185,7 @@ def data_loading(context: FindingContext) -> Proposal | None:
     wait = _costliest_wait(context, waits)
     whole_us = context.true_step_us if wait.is_recorded else wait.step_us
     saves_us, node = _uncovered_us(context, wait), int(wait.times.argmax())
-    if saves_us <= SMALLEST_SHARE * whole_us:
+    if not context.matters(saves_us, step_us=whole_us):
         return None
     context.whole_us["data-loading"] = whole_us
     loader = context.run.loaders.get(context.text("name", node))

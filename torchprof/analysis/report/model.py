@@ -13,6 +13,7 @@ from torchprof.analysis.quality import Quality, assess
 from torchprof.analysis.rows import Row, as_rows, matching
 from torchprof.analysis.slow_steps import SlowStep, slow_steps
 from torchprof.analysis.step_kinds import (
+    first_call_gpu_ns,
     is_mostly_outside_steps,
     kind_totals,
     of_kind,
@@ -151,8 +152,7 @@ class Report:
     @property
     def is_first_call(self) -> bool:
         """Its one step was the run's first on a GPU, which mostly loads kernels and libraries."""
-        is_cold = self.on_gpu and not self.run.run.warmed_up and not self.true.is_trace
-        return is_cold and self.snapshot.steps["index"].tolist() == [0]
+        return first_call_gpu_ns(self.run, self.kind) > 0
 
     @cached_property
     def slow_steps(self) -> list[SlowStep]:
