@@ -25,6 +25,7 @@ typedef struct {
     tp_gpu_mark before; /* the last of the step before */
     tp_gpu_mark first, last;
     int64_t began_unmarked; /* when its first phase did, if that has no mark; else 0 */
+    bool has_inner;
 } tp_step_marks;
 
 /* A thread that started the light level, entered a phase or ended a step. */

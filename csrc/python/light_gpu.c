@@ -45,13 +45,15 @@ static bool has_begun(const tp_watched_thread *thread) {
     return thread->marks.first.number || thread->marks.began_unmarked;
 }
 
-/* Where the GPU waits for the host, each mark's time adds to the step, and the host's own clock
- * tells when the step began there. */
-static bool can_do_without(const tp_light *light, const tp_watched_thread *thread,
-                           tp_mark_place place) {
-    return light->gpu_keeps_up && thread->last_step_ns < SHORT_STEP * light->reading_gap_ns &&
-           (place == TP_WITHIN_STEP ||
-            (place == TP_BEGINS_STEP && thread->unmarked_starts < MOST_UNMARKED));
+static bool is_short(const tp_light *light, const tp_watched_thread *thread) {
+    return thread->last_step_ns < SHORT_STEP * light->reading_gap_ns;
+}
+
+/* An idle GPU would wait while a mark is recorded at a step's start. The host's own clock tells
+ * that moment too, as long as earlier marks tie it to the GPU's. */
+static bool may_begin_unmarked(const tp_light *light, const tp_watched_thread *thread) {
+    return is_short(light, thread) && thread->unmarked_starts < MOST_UNMARKED &&
+           (light->gpu_keeps_up || thread->marks.before.number);
 }
 
 /* Events are paid for from a credit that grows with time, so short steps get them in turns. */
@@ -68,6 +70,16 @@ static bool affords_mark(tp_light *light, const tp_watched_thread *thread, tp_ma
     return affords;
 }
 
+/* Where the GPU keeps up, each mark's time adds to the step. Elsewhere, the one that an unmarked
+ * start has paid for comes after the first phase, when the GPU has work. */
+static bool wants_inner_mark(tp_light *light, const tp_watched_thread *thread, int64_t now) {
+    if (light->gpu_keeps_up && is_short(light, thread)) {
+        return false;
+    }
+    return (thread->marks.began_unmarked && !thread->marks.has_inner) ||
+           affords_mark(light, thread, TP_WITHIN_STEP, now);
+}
+
 TP_EVERY_STEP void tp_light_mark_gpu(tp_light *light, tp_watched_thread *thread,
                                      tp_mark_place place) {
     if (!gpu.current_stream || thread->skips_marks ||
@@ -76,10 +88,10 @@ TP_EVERY_STEP void tp_light_mark_gpu(tp_light *light, tp_watched_thread *thread,
     }
     int64_t began = tp_now();
     tp_gpu_mark mark = {0};
-    bool is_spared = can_do_without(light, thread, place);
-    if (may_call_cuda(light) && !(is_spared && place == TP_WITHIN_STEP) &&
-        affords_mark(light, thread, place, began)) {
-        if (is_spared) {
+    bool is_inner = place == TP_WITHIN_STEP;
+    if (may_call_cuda(light) && (is_inner ? wants_inner_mark(light, thread, began)
+                                          : affords_mark(light, thread, place, began))) {
+        if (place == TP_BEGINS_STEP && may_begin_unmarked(light, thread)) {
             thread->marks.began_unmarked = began;
             return;
         }
@@ -90,7 +102,8 @@ TP_EVERY_STEP void tp_light_mark_gpu(tp_light *light, tp_watched_thread *thread,
         }
     }
     *(place == TP_BEGINS_STEP ? &thread->marks.first : &thread->marks.last) = mark;
-    thread->skips_marks = !mark.number && place != TP_WITHIN_STEP;
+    thread->marks.has_inner |= is_inner && mark.number;
+    thread->skips_marks = !mark.number && !is_inner;
 }
 
 /* The span starts when the GPU had finished the step before, or when the host had launched this

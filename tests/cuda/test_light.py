@@ -253,13 +253,9 @@ def test_an_inference_steps_energy_is_that_of_its_time_on_the_gpu(library):
     assert set(report["checks"]["not_checked"].values()) == {"no step was recorded"}
 
 
-# In 32 steps: 32 + 2, or 2 x 32. A busy machine may make a few steps seem of the other sort.
-@pytest.mark.parametrize(
-    ("host_ms", "gpu_ms", "events"),
-    [(10, 0, range(34, 48)), (12, 1, range(34, 48)), (0, 10, range(48, 65))],
-)
+@pytest.mark.parametrize(("host_ms", "gpu_ms"), [(10, 0), (12, 1), (0, 10)])
 @isolated
-def test_a_short_step_that_the_gpu_keeps_up_with_takes_one_event(library, host_ms, gpu_ms, events):
+def test_a_short_call_takes_one_event(library, host_ms, gpu_ms):
     gpu, model, counts, spans_us = marking(library), nn.Linear(2, 2), [], []
     level.READING_GAP_NS = 6 * MS  # which leaves no credit for events between the phases
     model.register_forward_hook(lambda *_: time.sleep(host_ms / 1e3) or launch(gpu, gpu_ms))
@@ -271,7 +267,49 @@ def test_a_short_step_that_the_gpu_keeps_up_with_takes_one_event(library, host_m
             wait_for(gpu)
             spans_us.append(1e6 * (time.perf_counter() - began))
             time.sleep(0.004)  # which is no part of the span
-    assert counts[72] - counts[40] in events
+    assert counts[72] - counts[40] in range(34, 42)  # 32 + 2, but a busy machine makes steps long
     measured = [step.gpu_span_us for step in profiler.profile.steps[40:] if step.gpu_span_us]
     assert len(measured) >= 38
     assert statistics.median(measured) == pytest.approx(statistics.median(spans_us), rel=0.1)
+
+
+@isolated
+def test_an_idle_gpu_seldom_waits_for_an_event_and_a_wait_within_a_step_is_named(library):
+    gpu, model, before_launch = marking(library), nn.Linear(2, 2), 0
+    level.READING_GAP_NS = 8 * MS  # which leaves no credit for more than two events
+    optimizer = torch.optim.SGD(model.parameters(), 0.0)
+
+    def forward_ends(*_):
+        nonlocal before_launch
+        before_launch += index >= 32 and gpu.state.events_recorded > recorded
+        launch(gpu, 20)
+
+    model.register_forward_hook(forward_ends)
+    with Profiler(max_overhead_pct=1) as profiler:
+        for index in range(64):
+            recorded = gpu.state.events_recorded
+            launch(gpu, 300 * (index == 55))
+            model(torch.ones(2)).sum().backward()
+            if index == 55:
+                wait_for(gpu)
+            optimizer.step()
+            wait_for(gpu)
+    assert before_launch in range(2, 8)  # one in 16, and the one after a long step
+    spans = [step.gpu_span_us for step in profiler.profile.steps[32:]]
+    assert statistics.median(spans) == pytest.approx(20_000, rel=0.1)
+    slowest = profiler.profile.to_dict()["slow_steps"][0]
+    assert (slowest["index"], slowest["causes"][0]["kind"]) == (55, "gpu")
+
+
+@isolated
+def test_spans_hold_where_the_gpu_is_never_idle(library):
+    gpu, model = marking(library), nn.Linear(2, 2)
+    model.register_forward_hook(lambda *_: launch(gpu, 10))
+    launch(gpu, 100)
+    with Profiler() as profiler, torch.no_grad():
+        for _ in range(80):
+            model(torch.ones(2))  # as with a full queue, the host stays 100 ms ahead
+            time.sleep(max(0, gpu.state.busy_until - gpu.now() - 100 * MS) / 1e9)
+        wait_for(gpu)
+    spans = [step.gpu_span_us for step in profiler.profile.steps[40:]]
+    assert statistics.median(spans) == pytest.approx(10_000, rel=0.05)

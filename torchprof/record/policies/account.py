@@ -44,12 +44,11 @@ class Account:
 
     def _charge_other_threads(self, session: "Session") -> None:
         """What they do while the program idles holds nothing up. On the CPU, all of an operator's
-        threads wait for the one that gave way to the sampler; on a GPU, the cores share its time.
-        The thread that runs Python holds the program up anywhere."""
+        threads wait for the one that gave way to them; on a GPU, the cores share their time."""
         light, costs = session.light, self._budget.costs_ns
         share = session.working_ns() / max(session.elapsed_ns(), 1)
         cores = self._cores if ENGINE.source(Gpu).ready else 1
-        threads_ns = light.native.sampler_ns / cores + light.thread_ns
+        threads_ns = (light.native.sampler_ns + light.thread_ns) / cores
         costs["watching"] = light.native.steps_cost_ns + round(share * threads_ns)
         costs["saving"] = round(share * self.saving_ns)
 

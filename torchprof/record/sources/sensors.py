@@ -155,7 +155,7 @@ class Sensors:
         self._rows = kept
 
     def close(self) -> None:
-        self._cards, self._last, self._last_slow = {}, 0, 0
+        self._cards, self._last, self._last_slow, self._calm_readings = {}, 0, 0, 0
         with suppress(Exception):
             self._undo.close()
 
