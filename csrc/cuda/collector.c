@@ -141,8 +141,9 @@ static void CUPTIAPI on_callback(void *unused, CUpti_CallbackDomain domain, CUpt
         const CUpti_CallbackData *call = data;
         tp_api_class class = id < TP_API_IDS ? collector.api_classes[id] : TP_API_IGNORED;
         on_driver_call(class, call);
-        if (TP_UNLIKELY(TP_LOAD(&tp_finalize_wanted)) && call->callbackSite == CUPTI_API_EXIT) {
-            tp_continue_finalize(class == TP_API_LAUNCH && !collector.captures);
+        if (TP_UNLIKELY(TP_LOAD(&tp_finalize_wanted))) {
+            tp_continue_finalize(call->callbackSite == CUPTI_API_EXIT,
+                                 class == TP_API_LAUNCH && !collector.captures);
         }
     } else if (domain == CUPTI_CB_DOMAIN_RESOURCE) {
         on_graph_node(id, ((const CUpti_ResourceData *)data)->resourceDescriptor);
@@ -371,13 +372,16 @@ bool tp_collector_flush(tp_problem *problem) {
     return !collector.gave_up && tp_cupti_all_succeeded(problem);
 }
 
-const char *tp_collector_detach(bool finalize, bool synchronized) {
+bool tp_collector_detach(bool finalize, bool synchronized) {
     if (collector.matching == TP_DETACHED) {
         /* A finalize may still be waiting for its launch, while another tool wants the slot. */
         if (!finalize) {
             tp_unsubscribe(false);
         }
-        return NULL;
+        return false;
+    }
+    if (finalize && synchronized) {
+        tp_prepare_finalize();
     }
     sem_post(&collector.flushing_ends);
     pthread_join(collector.flusher, NULL);
@@ -390,9 +394,9 @@ const char *tp_collector_detach(bool finalize, bool synchronized) {
     if (!finalize || collector.gave_up) {
         tp_unsubscribe(collector.gave_up);
     } else if (synchronized) {
-        return tp_finalize_now();
+        return tp_finalize_wanted;
     } else {
         tp_finalize_later();
     }
-    return NULL;
+    return false;
 }

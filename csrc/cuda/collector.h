@@ -37,7 +37,7 @@ bool tp_collector_flush(tp_problem *problem);
 /* Only the holder of the subscriber slot finalizes CUPTI, which detaches every client. Unless the
  * caller has synchronised the devices, records of unfinished work are left out, and finalizing
  * waits for the end of the program's next launch outside any capture.
- * Returns null, or the failure that leaves CUPTI loaded. */
-const char *tp_collector_detach(bool finalize, bool synchronized);
+ * Otherwise it returns true, and the caller goes on with tp_begin_finalize. */
+bool tp_collector_detach(bool finalize, bool synchronized);
 
 #endif

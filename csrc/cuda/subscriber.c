@@ -8,6 +8,15 @@
 static const int64_t FINALIZE_LIMIT_NS = 5000000000;
 static const int64_t LAUNCH_DELAY_LIMIT_NS = 1000000000;
 
+enum {
+    /* Without a call of the driver for this long, no other thread is taken to be in one. One that
+     * has been calling it gets longer, since it may only be waiting for a core. */
+    QUIET_NS = 500000,
+    QUIET_AFTER_CALLS_NS = 20000000,
+    MOST_QUIET_WAITS = 8,
+    HOLD_LIMIT_NS = 300000000,
+};
+
 _Atomic bool tp_finalize_wanted;
 
 static struct {
@@ -17,6 +26,9 @@ static struct {
     _Atomic bool finalizing;
     _Atomic int joiners; /* other threads that are in cuptiFinalize, or about to be */
     _Atomic bool finalized;
+    _Atomic int64_t calls; /* of the driver by the program, since finalizing has been wanted */
+    _Atomic bool never_quiet;
+    bool is_waiting; /* for the GPUs, on the thread that will finalize */
 } slot = {.lock = PTHREAD_MUTEX_INITIALIZER};
 
 /* False if a finalize is stuck. */
@@ -68,10 +80,26 @@ void tp_unsubscribe(bool stopped_itself) {
     }
 }
 
+static bool becomes_quiet(void) {
+    for (int waits = 0; waits < MOST_QUIET_WAITS; waits++) {
+        int64_t calls = slot.calls;
+        nanosleep(&(struct timespec){.tv_nsec = calls ? QUIET_AFTER_CALLS_NS : QUIET_NS}, NULL);
+        if (calls == slot.calls) {
+            return true;
+        }
+    }
+    return false;
+}
+
 /* In an exit callback, with the lock. */
 static void finalize(void) {
     /* So that threads in calls that we do not record, such as NCCL's watchdog, come here too. */
     tp_cupti.cuptiEnableDomain(1, slot.handle, CUPTI_CB_DOMAIN_DRIVER_API);
+    slot.never_quiet = !becomes_quiet();
+    if (slot.never_quiet) {
+        unsubscribe();
+        return;
+    }
     slot.finalizing = true;
     slot.finalized = tp_cupti.cuptiFinalize() == CUPTI_SUCCESS;
     slot.finalizing = false;
@@ -82,18 +110,25 @@ static void finalize(void) {
     unsubscribe();
 }
 
-void tp_continue_finalize(bool after_launch_outside_capture) {
+void tp_continue_finalize(bool is_exit, bool is_launch_outside_capture) {
+    slot.calls += !tp_is_synchronizing();
+    if (!is_exit) {
+        return;
+    }
     slot.joiners++;
     bool joins = slot.finalizing;
     if (joins) {
         tp_cupti.cuptiFinalize();
     }
     slot.joiners--;
-    bool leads = slot.at_next_launch ? after_launch_outside_capture : tp_is_synchronizing();
+    bool leads = slot.at_next_launch ? is_launch_outside_capture : tp_is_synchronizing();
     if (joins || !leads || pthread_mutex_trylock(&slot.lock) != 0) {
         return;
     }
     if (tp_finalize_wanted) {
+        if (slot.at_next_launch) { /* those so far may be this thread's */
+            slot.calls = 0;
+        }
         bool idle =
             !slot.at_next_launch ||
             (tp_begin_device_wait() && tp_await_devices(LAUNCH_DELAY_LIMIT_NS) == TP_WAIT_DONE);
@@ -106,19 +141,30 @@ void tp_continue_finalize(bool after_launch_outside_capture) {
     pthread_mutex_unlock(&slot.lock);
 }
 
-const char *tp_finalize_now(void) {
-    if (!slot.handle) {
-        return NULL;
+void tp_prepare_finalize(void) {
+    slot.at_next_launch = slot.finalized = slot.never_quiet = false;
+    slot.calls = 0;
+    tp_finalize_wanted = slot.handle != NULL;
+}
+
+void tp_begin_finalize(void) {
+    slot.is_waiting = tp_begin_device_wait();
+    if (slot.is_waiting) {
+        tp_await_devices(HOLD_LIMIT_NS);
     }
-    slot.at_next_launch = slot.finalized = false;
-    tp_finalize_wanted = true;
-    if (!tp_begin_device_wait() || tp_await_devices(FINALIZE_LIMIT_NS) == TP_WAIT_PENDING) {
+}
+
+const char *tp_end_finalize(void) {
+    if (!slot.is_waiting || tp_await_devices(FINALIZE_LIMIT_NS) == TP_WAIT_PENDING) {
         if (!slot.finalizing) {
             tp_unsubscribe(false);
         }
         return "the GPU was still busy";
     }
     tp_unsubscribe(false);
+    if (slot.never_quiet) {
+        return "another thread kept calling CUDA";
+    }
     return slot.finalized ? NULL : "cuptiFinalize failed";
 }
 

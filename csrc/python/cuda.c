@@ -4,6 +4,7 @@
 
 #include "cuda/devices.h"
 #include "cuda/pm_sampler.h"
+#include "cuda/subscriber.h"
 
 static PyObject *raise_problem(const tp_problem *problem) {
     return PyErr_Format(PyExc_OSError, "%s", problem->text);
@@ -53,12 +54,19 @@ static PyObject *detach(PyObject *Py_UNUSED(module), PyObject *args) {
         return NULL;
     }
     tp_live_set_matching(TP_DETACHED);
-    const char *failure = NULL;
+    bool sampler_ended = false;
+    bool finalizes_now = false;
     Py_BEGIN_ALLOW_THREADS;
-    bool sampler_ended = tp_sampler_stop();
-    failure = tp_collector_detach(finalize && sampler_ended, synchronized);
-    failure = sampler_ended ? failure : "a call of its PM sampling has not returned";
+    sampler_ended = tp_sampler_stop();
+    finalizes_now = tp_collector_detach(finalize && sampler_ended, synchronized);
     Py_END_ALLOW_THREADS;
+    const char *failure = sampler_ended ? NULL : "a call of its PM sampling has not returned";
+    if (finalizes_now) {
+        tp_begin_finalize(); /* with the GIL, at which Python's threads stop launching */
+        Py_BEGIN_ALLOW_THREADS;
+        failure = tp_end_finalize();
+        Py_END_ALLOW_THREADS;
+    }
     return Py_BuildValue("z", failure);
 }
 

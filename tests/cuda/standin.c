@@ -342,6 +342,14 @@ static void unsubscribe(void) {
 }
 
 /* The first thread to enter does the work, and the others wait for it. */
+/* As a thread that needs no GIL does. */
+void standin_launch_while_subscribed(void) {
+    while (__atomic_load_n(&standin.subscribed, __ATOMIC_RELAXED)) {
+        standin_call("cuLaunchKernel", 0);
+        nanosleep(&(struct timespec){.tv_nsec = 50000}, NULL);
+    }
+}
+
 CUptiResult cuptiFinalize(void) {
     MAY_FAIL(CUPTI_ERROR_UNKNOWN);
     static _Atomic bool in_progress;
@@ -349,6 +357,7 @@ CUptiResult cuptiFinalize(void) {
     __atomic_fetch_add(&standin.finalizers, 1, __ATOMIC_RELAXED);
     bool first = !atomic_exchange(&in_progress, true);
     hang_while(&standin.finalize_hangs);
+    nanosleep(&(struct timespec){.tv_nsec = 3000000}, NULL); /* as long as the real one */
     if (!first || !standin.subscribed) {
         in_progress = in_progress && !first;
         return CUPTI_SUCCESS;

@@ -82,6 +82,33 @@ def test_threads_that_leave_the_driver_during_a_finalize_enter_it_too(library):
 
 
 @isolated
+def test_pythons_threads_launch_nothing_during_a_finalize(library):
+    gpu, done = StandIn(library), threading.Event()
+
+    def keep_launching():
+        while not done.wait(0.0001):
+            gpu.call()
+
+    threading.Thread(target=keep_launching, daemon=True).start()
+    for _ in range(10):
+        with Profiler():
+            time.sleep(0.005)
+    done.set()
+    assert gpu.state.finalized == 10
+    assert gpu.state.finalizers <= 11  # on a busy machine, one may wait long for a core
+
+
+@isolated
+def test_cupti_stays_loaded_beside_a_native_thread_that_keeps_launching(library):
+    gpu = StandIn(library)
+    with Profiler() as profiler:
+        threading.Thread(target=gpu.library.standin_launch_while_subscribed).start()
+        time.sleep(0.05)
+    assert (gpu.state.finalizers, gpu.state.subscribed) == (0, 0)
+    assert "because another thread kept calling CUDA" in " ".join(profiler.profile.quality.notes)
+
+
+@isolated
 def test_a_launch_is_not_held_up_for_good_to_finalize_behind_a_posted_receive(library):
     on_demand.FIRST_QUIET_SPELL_S = 0.05
     gpu = StandIn(library)
