@@ -141,9 +141,9 @@ static void CUPTIAPI on_callback(void *unused, CUpti_CallbackDomain domain, CUpt
         const CUpti_CallbackData *call = data;
         tp_api_class class = id < TP_API_IDS ? collector.api_classes[id] : TP_API_IGNORED;
         on_driver_call(class, call);
-        if (TP_UNLIKELY(TP_LOAD(&tp_finalize_wanted))) {
-            tp_continue_finalize(call->callbackSite == CUPTI_API_EXIT,
-                                 class == TP_API_LAUNCH && !collector.captures);
+        if (TP_UNLIKELY(TP_LOAD(&tp_is_leaving))) {
+            tp_continue_leaving(call->callbackSite == CUPTI_API_EXIT,
+                                class == TP_API_LAUNCH && !collector.captures);
         }
     } else if (domain == CUPTI_CB_DOMAIN_RESOURCE) {
         on_graph_node(id, ((const CUpti_ResourceData *)data)->resourceDescriptor);
@@ -209,14 +209,14 @@ static bool names_launches(tp_problem *problem) {
 }
 
 static bool start_matching(tp_problem *problem) {
+    bool were_off = !tp_is_leaving; /* the callbacks; or else a finalize still waits for a launch */
     tp_subscription subscription = tp_subscribe(on_callback, problem);
     collector.matching = subscription == TP_SLOT_TAKEN ? TP_BY_POSITIONS : TP_BY_CALLBACKS;
-    if (subscription == TP_SLOT_STILL_OURS) {
-        return true;
+    if (subscription != TP_SLOT_STILL_OURS || were_off) {
+        collector.captures = 0;
     }
-    collector.captures = 0;
     return subscription == TP_SLOT_TAKEN ||
-           (subscription == TP_SLOT_NEW_SUBSCRIPTION && enable_callbacks(problem));
+           (subscription != TP_SLOT_FAILED && enable_callbacks(problem));
 }
 
 static bool start_records(tp_problem *problem) {
@@ -380,9 +380,7 @@ bool tp_collector_detach(bool finalize, bool synchronized) {
         }
         return false;
     }
-    if (finalize && synchronized) {
-        tp_prepare_finalize();
-    }
+    tp_begin_leaving();
     sem_post(&collector.flushing_ends);
     pthread_join(collector.flusher, NULL);
     if (!collector.gave_up) {
@@ -394,7 +392,7 @@ bool tp_collector_detach(bool finalize, bool synchronized) {
     if (!finalize || collector.gave_up) {
         tp_unsubscribe(collector.gave_up);
     } else if (synchronized) {
-        return tp_finalize_wanted;
+        return tp_is_leaving;
     } else {
         tp_finalize_later();
     }

@@ -17,16 +17,17 @@ enum {
     HOLD_LIMIT_NS = 300000000,
 };
 
-_Atomic bool tp_finalize_wanted;
+_Atomic bool tp_is_leaving;
 
 static struct {
     pthread_mutex_t lock; /* held while finalizing; a callback only tries it */
     CUpti_SubscriberHandle handle;
+    _Atomic bool finalize_wanted;
     _Atomic bool at_next_launch; /* or else at the end of our own wait for the GPU */
     _Atomic bool finalizing;
     _Atomic int joiners; /* other threads that are in cuptiFinalize, or about to be */
     _Atomic bool finalized;
-    _Atomic int64_t calls; /* of the driver by the program, since finalizing has been wanted */
+    _Atomic int64_t calls; /* of the driver by the program, while leaving */
     _Atomic bool never_quiet;
     bool is_waiting; /* for the GPUs, on the thread that will finalize */
 } slot = {.lock = PTHREAD_MUTEX_INITIALIZER};
@@ -37,11 +38,22 @@ static bool take_lock(void) {
     return pthread_mutex_timedlock(&slot.lock, &deadline) == 0;
 }
 
+static void wait_for_callers(bool were_seen) {
+    nanosleep(&(struct timespec){.tv_nsec = were_seen ? QUIET_AFTER_CALLS_NS : QUIET_NS}, NULL);
+}
+
 static void unsubscribe(void) {
-    tp_finalize_wanted = false;
-    if (slot.handle && tp_cupti.cuptiUnsubscribe(slot.handle) == CUPTI_SUCCESS) {
-        slot.handle = NULL;
+    static const CUpti_CallbackDomain domains[] = {CUPTI_CB_DOMAIN_DRIVER_API,
+                                                   CUPTI_CB_DOMAIN_RESOURCE, CUPTI_CB_DOMAIN_STATE};
+    slot.finalize_wanted = false;
+    if (slot.handle) {
+        for (size_t i = 0; i < TP_COUNT_OF(domains); i++) {
+            tp_cupti.cuptiEnableDomain(0, slot.handle, domains[i]);
+        }
+        wait_for_callers(slot.calls || !tp_is_leaving);
+        slot.handle = tp_cupti.cuptiUnsubscribe(slot.handle) == CUPTI_SUCCESS ? NULL : slot.handle;
     }
+    tp_is_leaving = false;
 }
 
 tp_subscription tp_subscribe(CUpti_CallbackFunc callback, tp_problem *problem) {
@@ -49,7 +61,7 @@ tp_subscription tp_subscribe(CUpti_CallbackFunc callback, tp_problem *problem) {
         tp_set_problem(problem, "the last cuptiFinalize has not returned");
         return TP_SLOT_FAILED;
     }
-    tp_finalize_wanted = false;
+    tp_is_leaving = slot.finalize_wanted = false;
     tp_subscription subscription = TP_SLOT_STILL_OURS;
     if (!slot.handle) {
         CUpti_SubscriberHandle handle = NULL;
@@ -72,10 +84,18 @@ bool tp_enable_callback(CUpti_CallbackDomain domain, uint32_t id, tp_problem *pr
                               "cuptiEnableCallback", problem);
 }
 
+void tp_begin_leaving(void) {
+    slot.calls = 0;
+    tp_is_leaving = slot.handle != NULL;
+}
+
 void tp_unsubscribe(bool stopped_itself) {
     if (take_lock()) {
+        if (stopped_itself && slot.handle) { /* it has no callbacks left to switch off */
+            tp_cupti.cuptiUnsubscribe(slot.handle);
+            slot.handle = NULL;
+        }
         unsubscribe();
-        slot.handle = stopped_itself ? NULL : slot.handle;
         pthread_mutex_unlock(&slot.lock);
     }
 }
@@ -83,7 +103,7 @@ void tp_unsubscribe(bool stopped_itself) {
 static bool becomes_quiet(void) {
     for (int waits = 0; waits < MOST_QUIET_WAITS; waits++) {
         int64_t calls = slot.calls;
-        nanosleep(&(struct timespec){.tv_nsec = calls ? QUIET_AFTER_CALLS_NS : QUIET_NS}, NULL);
+        wait_for_callers(calls > 0);
         if (calls == slot.calls) {
             return true;
         }
@@ -110,9 +130,9 @@ static void finalize(void) {
     unsubscribe();
 }
 
-void tp_continue_finalize(bool is_exit, bool is_launch_outside_capture) {
+void tp_continue_leaving(bool is_exit, bool is_launch_outside_capture) {
     slot.calls += !tp_is_synchronizing();
-    if (!is_exit) {
+    if (!is_exit || !slot.finalize_wanted) {
         return;
     }
     slot.joiners++;
@@ -125,7 +145,7 @@ void tp_continue_finalize(bool is_exit, bool is_launch_outside_capture) {
     if (joins || !leads || pthread_mutex_trylock(&slot.lock) != 0) {
         return;
     }
-    if (tp_finalize_wanted) {
+    if (slot.finalize_wanted) {
         if (slot.at_next_launch) { /* those so far may be this thread's */
             slot.calls = 0;
         }
@@ -141,13 +161,9 @@ void tp_continue_finalize(bool is_exit, bool is_launch_outside_capture) {
     pthread_mutex_unlock(&slot.lock);
 }
 
-void tp_prepare_finalize(void) {
-    slot.at_next_launch = slot.finalized = slot.never_quiet = false;
-    slot.calls = 0;
-    tp_finalize_wanted = slot.handle != NULL;
-}
-
 void tp_begin_finalize(void) {
+    slot.at_next_launch = slot.finalized = slot.never_quiet = false;
+    slot.finalize_wanted = true;
     slot.is_waiting = tp_begin_device_wait();
     if (slot.is_waiting) {
         tp_await_devices(HOLD_LIMIT_NS);
@@ -170,11 +186,11 @@ const char *tp_end_finalize(void) {
 
 void tp_finalize_later(void) {
     slot.at_next_launch = true;
-    tp_finalize_wanted = slot.handle != NULL;
+    slot.finalize_wanted = slot.handle != NULL;
 }
 
 void tp_forget_subscription(void) {
     slot.handle = NULL;
     slot.lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
-    tp_finalize_wanted = false;
+    tp_is_leaving = slot.finalize_wanted = false;
 }

@@ -5,8 +5,9 @@
  * attach again until all are through. It may also wait for the GPU while it blocks launches, so it
  * is called only right after the GPUs were seen idle.
  *
- * Even so, a thread that launches meanwhile can crash. So it is called only once the other threads
- * have left the driver alone for a while, and otherwise not at all. */
+ * Even so, a thread that is on its way into a callback crashes if the subscription ends just then,
+ * by that call or by cuptiUnsubscribe. So CUPTI is finalized only once the other threads have left
+ * the driver alone for a while, and callbacks are switched off a while before unsubscribing. */
 #ifndef TP_CUDA_SUBSCRIBER_H
 #define TP_CUDA_SUBSCRIBER_H
 
@@ -16,22 +17,23 @@
 typedef enum {
     TP_SLOT_FAILED,
     TP_SLOT_NEW_SUBSCRIPTION,
-    TP_SLOT_STILL_OURS, /* with its callbacks enabled */
-    TP_SLOT_TAKEN,      /* by another tool */
+    TP_SLOT_STILL_OURS,
+    TP_SLOT_TAKEN, /* by another tool */
 } tp_subscription;
 
 /* Cancels a finalize that has not begun. */
 tp_subscription tp_subscribe(CUpti_CallbackFunc callback, tp_problem *problem);
 bool tp_enable_callback(CUpti_CallbackDomain domain, uint32_t id, tp_problem *problem);
 
+/* Begins to watch for calls of the driver, so it comes well before any of the following. */
+void tp_begin_leaving(void);
+
 /* If CUPTI refuses, the slot is kept for the next attach, unless CUPTI has `stopped_itself`. */
 void tp_unsubscribe(bool stopped_itself);
 
-/* These three, in order, finalize on a thread of ours. The first begins to watch the other threads,
- * so it comes early. During the second, which returns within a fraction of a second, the caller
- * holds them back if it can. The last waits a limited time, and returns null or why CUPTI is still
- * loaded. */
-void tp_prepare_finalize(void);
+/* These two finalize on a thread of ours. During the first, which returns within a fraction of a
+ * second, the caller holds the other threads back if it can. The second waits a limited time, and
+ * returns null or why CUPTI is still loaded. */
 void tp_begin_finalize(void);
 const char *tp_end_finalize(void);
 
@@ -39,10 +41,10 @@ const char *tp_end_finalize(void);
  * outside a graph capture. */
 void tp_finalize_later(void);
 
-extern _Atomic bool tp_finalize_wanted;
+extern _Atomic bool tp_is_leaving;
 
-/* For both callbacks of every driver call, while `tp_finalize_wanted`. */
-void tp_continue_finalize(bool is_exit, bool is_launch_outside_capture);
+/* For both callbacks of every driver call, while `tp_is_leaving`. */
+void tp_continue_leaving(bool is_exit, bool is_launch_outside_capture);
 
 /* In a forked child, where a call of CUPTI could hang. */
 void tp_forget_subscription(void);

@@ -44,6 +44,7 @@ struct {
     int64_t synchronize_hangs, finalize_hangs, finalizers, unsafe_finalizes;
     int64_t turn, first_failure, first_recovery; /* count the calls of the failing function */
     int64_t busy_until, capturing, events_recorded, calls_in_capture;
+    int64_t disabled_at, disabled_for; /* the driver's callbacks; the second, at an unsubscribe */
 } standin = {.version = CUPTI_API_VERSION, .ticks_per_ns = 1, .next_correlation = 1};
 char standin_failing[64];
 void *standin_handles[2]; /* the arguments of the next calls */
@@ -326,8 +327,12 @@ CUptiResult cuptiEnableCallback(uint32_t enable, CUpti_SubscriberHandle handle,
 CUptiResult cuptiEnableDomain(uint32_t enable, CUpti_SubscriberHandle handle,
                               CUpti_CallbackDomain domain) {
     MAY_FAIL(CUPTI_ERROR_UNKNOWN);
-    (void)handle, (void)domain;
+    (void)handle;
+    if (domain != CUPTI_CB_DOMAIN_DRIVER_API) {
+        return CUPTI_SUCCESS;
+    }
     pthread_mutex_lock(&lock);
+    standin.disabled_at = enable ? 0 : (int64_t)standin_time();
     memset(callback_enabled, (int)enable, sizeof callback_enabled);
     pthread_mutex_unlock(&lock);
     return CUPTI_SUCCESS;
@@ -335,6 +340,8 @@ CUptiResult cuptiEnableDomain(uint32_t enable, CUpti_SubscriberHandle handle,
 
 static void unsubscribe(void) {
     pthread_mutex_lock(&lock);
+    standin.disabled_for = standin.disabled_at ? (int64_t)standin_time() - standin.disabled_at : 0;
+    standin.disabled_at = 0;
     subscriber = NULL;
     standin.subscribed = false;
     memset(callback_enabled, 0, sizeof callback_enabled);

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from tests.api.sampled import run_until
-from tests.cuda.standin import StandIn
+from tests.cuda.standin import MS, StandIn
 from tests.support import isolated
 from torchprof import GPUMemoryProfiler, Profiler, profile_model
 from torchprof.record import subscriptions
@@ -98,14 +98,20 @@ def test_pythons_threads_launch_nothing_during_a_finalize(library):
     assert gpu.state.finalizers <= 11  # on a busy machine, one may wait long for a core
 
 
+@pytest.mark.parametrize(
+    ("detach", "cause"), [(True, "another thread kept calling CUDA"), (False, "detach is off")]
+)
 @isolated
-def test_cupti_stays_loaded_beside_a_native_thread_that_keeps_launching(library):
+def test_a_native_thread_that_keeps_launching_has_time_to_leave_its_callback(
+    library, detach, cause
+):
     gpu = StandIn(library)
-    with Profiler() as profiler:
+    with Profiler(detach=detach) as profiler:
         threading.Thread(target=gpu.library.standin_launch_while_subscribed).start()
         time.sleep(0.05)
     assert (gpu.state.finalizers, gpu.state.subscribed) == (0, 0)
-    assert "because another thread kept calling CUDA" in " ".join(profiler.profile.quality.notes)
+    assert gpu.state.disabled_for >= 20 * MS
+    assert f"because {cause}" in " ".join(profiler.profile.quality.notes)
 
 
 @isolated

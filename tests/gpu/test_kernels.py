@@ -230,7 +230,10 @@ def test_nested_recordings_and_other_threads():
     assert kernels == {threading.get_native_id(): 80, thread.native_id: 40}
 
 
-def test_starting_and_stopping_beside_a_launching_thread():
+# Ending the subscription carelessly crashes that thread about once in 400 times.
+@pytest.mark.parametrize("recordings", [30, pytest.param(1200, marks=pytest.mark.long)])
+@pytest.mark.parametrize("detach", [True, False])
+def test_starting_and_stopping_beside_a_launching_thread(detach, recordings):
     run, done = forty_kernels(), threading.Event()
 
     def keep_launching():
@@ -239,8 +242,8 @@ def test_starting_and_stopping_beside_a_launching_thread():
 
     thread = threading.Thread(target=keep_launching)
     thread.start()
-    for _ in range(30):
-        with Profiler() as profiler:
+    for _ in range(recordings):
+        with Profiler(detach=detach) as profiler:
             run()
         mine = profiler.profile.rows("kernel", thread=threading.get_native_id())
         assert sum(row.calls for row in mine) + profiler.profile.quality.lost_records >= 40
