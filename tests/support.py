@@ -121,6 +121,7 @@ def torch_profiler_gpu_work(function):
 
 def assert_rows_add_up(profile):
     summary = profile.summary
+    assert summary.gpu_time_us is not None, profile.quality.notes
     (everything,) = profile.rows()
     keys = [key for key in KEYS if key != "line"]
     for grouping in [*zip(keys), *zip(keys, keys[3:] + keys[:3], strict=True), keys]:

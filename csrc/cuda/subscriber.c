@@ -189,6 +189,15 @@ void tp_finalize_later(void) {
     slot.finalize_wanted = slot.handle != NULL;
 }
 
+bool tp_begin_device_wait_in_turn(void) {
+    bool has_lock = tp_is_leaving && slot.at_next_launch && take_lock();
+    bool began = tp_begin_device_wait();
+    if (has_lock) {
+        pthread_mutex_unlock(&slot.lock);
+    }
+    return began;
+}
+
 void tp_forget_subscription(void) {
     slot.handle = NULL;
     slot.lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;

@@ -41,6 +41,9 @@ const char *tp_end_finalize(void);
  * outside a graph capture. */
 void tp_finalize_later(void);
 
+/* As tp_begin_device_wait. That later finalize makes a wait of its own, and this comes after it. */
+bool tp_begin_device_wait_in_turn(void);
+
 extern _Atomic bool tp_is_leaving;
 
 /* For both callbacks of every driver call, while `tp_is_leaving`. */

@@ -84,7 +84,11 @@ static PyObject *sees_capture(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(u
 }
 
 static PyObject *begin_wait(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(unused)) {
-    return PyBool_FromLong(tp_begin_device_wait());
+    bool began = false;
+    Py_BEGIN_ALLOW_THREADS;
+    began = tp_begin_device_wait_in_turn();
+    Py_END_ALLOW_THREADS;
+    return PyBool_FromLong(began);
 }
 
 static PyObject *await_gpus(PyObject *Py_UNUSED(module), PyObject *argument) {

@@ -127,6 +127,22 @@ def test_a_launch_is_not_held_up_for_good_to_finalize_behind_a_posted_receive(li
 
 
 @isolated
+def test_a_start_that_meets_another_threads_finalize_records_the_gpu(library):
+    on_demand.FIRST_QUIET_SPELL_S = 0.05
+    gpu = StandIn(library)
+    with GPUMemoryProfiler().profile_context():
+        gpu.launch()
+    wait_until(lambda: not gpu.state.kinds_enabled and not ENGINE.running())
+    gpu.state.synchronize_hangs = True
+    threading.Thread(target=gpu.call).start()  # which waits for the GPU, so as to finalize
+    time.sleep(0.1)
+    threading.Timer(0.3, setattr, (gpu.state, "synchronize_hangs", False)).start()
+    with Profiler() as profiler:
+        gpu.launch()
+    assert profiler.profile.summary.kernels == 1
+
+
+@isolated
 def test_cupti_is_not_attached_behind_work_that_never_ends(library):
     gpu, subscriptions.WAIT_S = StandIn(library), 0.1
     gpu.state.synchronize_hangs = True
