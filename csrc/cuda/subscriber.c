@@ -27,7 +27,8 @@ static struct {
     _Atomic bool finalizing;
     _Atomic int joiners; /* other threads that are in cuptiFinalize, or about to be */
     _Atomic bool finalized;
-    _Atomic int64_t calls; /* of the driver by the program, while leaving */
+    _Atomic pthread_t leaver;
+    _Atomic int64_t calls; /* of the driver by the program's other threads, while leaving */
     _Atomic bool never_quiet;
     bool is_waiting; /* for the GPUs, on the thread that will finalize */
 } slot = {.lock = PTHREAD_MUTEX_INITIALIZER};
@@ -85,6 +86,7 @@ bool tp_enable_callback(CUpti_CallbackDomain domain, uint32_t id, tp_problem *pr
 }
 
 void tp_begin_leaving(void) {
+    slot.leaver = pthread_self();
     slot.calls = 0;
     tp_is_leaving = slot.handle != NULL;
 }
@@ -131,7 +133,9 @@ static void finalize(void) {
 }
 
 void tp_continue_leaving(bool is_exit, bool is_launch_outside_capture) {
-    slot.calls += !tp_is_synchronizing();
+    /* Until a finalize is wanted, that thread's calls are those of our own flush. */
+    bool is_leaver = !slot.finalize_wanted && pthread_equal(slot.leaver, pthread_self());
+    slot.calls += !is_leaver && !tp_is_synchronizing();
     if (!is_exit || !slot.finalize_wanted) {
         return;
     }
