@@ -1,7 +1,7 @@
 """What the light level costs, against the same steps with no profiler at all.
 
 One process takes turns with and without the hooks, step by step, so that both meet the host at the
-same speed. The light level's two threads run beside either sort of step, so their time is given apart.
+same speed. The light level's threads run beside both, so their time is given apart.
 
 A step of 10 ms gives the cost end to end. For a finer figure a tiny step is timed alone, and 10 ms
 of other work before each leave the caches as cold as a real step would.

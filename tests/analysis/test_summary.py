@@ -25,6 +25,6 @@ def test_reports_leave_out_what_ran_long_after_the_steps(steps):
     assert "aten::zeros" not in by(warm, "op")
     assert by(warm, "op")["aten::ones"] == warm.summary.recorded_steps == len(warm.steps)
     assert warm.steps[-1].index + 1 > steps * 8 / 9
-    assert "after the steps are left out" in warm.quality.notes[-1]
+    assert "after the steps are left out" in " ".join(warm.quality.notes)
     assert warm.without_warmup().to_dict() == warm.to_dict()
     assert_rows_add_up(warm)

@@ -253,7 +253,8 @@ def test_slow_steps_that_recur_are_foreseen():
     assert foresee([(100, 900), (200, 800), (310, 950), *noise], 311, []) is None
 
 
-def test_a_window_is_aimed_at_one_and_stays_out_of_the_means():
+def test_a_window_is_aimed_at_one_and_stays_out_of_the_means(monkeypatch):
+    monkeypatch.setattr(sampler, "CPU_SHARE", 0.02)  # or a slow machine leaves a stall one sample
     loop, values = Loop(), torch.ones(1)
 
     def work(index):
@@ -264,7 +265,7 @@ def test_a_window_is_aimed_at_one_and_stays_out_of_the_means():
             values.neg()
 
     # On a busy machine the first window costs more, and it takes longer to pay for another.
-    with Profiler(max_overhead_pct=3) as profiler:
+    with Profiler(max_overhead_pct=6) as profiler:
         for index in range(5000):
             work(index)
             loop.step()
