@@ -97,7 +97,7 @@ def test_a_handler_runs_once_and_leaves_nothing_behind(handler, samples, tmp_pat
     monkeypatch.chdir(tmp_path)
     warnings.simplefilter("ignore")
     warnings.filterwarnings("error", ".*Error[(]")
-    gc.collect(), gc.freeze()
+    gc.freeze()  # in a fork, freeing an earlier test's garbage may wait for a thread that is gone
     chance, before = random.Random(0), traces_left()
     for options in OPTIONS:
         for moment in chance.sample(range(job(options, handler, -1)), samples):
