@@ -114,26 +114,27 @@ def test_a_native_thread_that_keeps_launching_has_time_to_leave_its_callback(
     assert f"because {cause}" in " ".join(profiler.profile.quality.notes)
 
 
-@isolated
-def test_a_launch_is_not_held_up_for_good_to_finalize_behind_a_posted_receive(library):
+def busy_with_a_finalize_due(library):
+    """The next launch is to finalize CUPTI, and its wait for the GPU will hang."""
     on_demand.FIRST_QUIET_SPELL_S = 0.05
     gpu = StandIn(library)
     with GPUMemoryProfiler().profile_context():
         gpu.launch()
     wait_until(lambda: not gpu.state.kinds_enabled and not ENGINE.running())
     gpu.state.synchronize_hangs = True
+    return gpu
+
+
+@isolated
+def test_a_launch_is_not_held_up_for_good_to_finalize_behind_a_posted_receive(library):
+    gpu = busy_with_a_finalize_due(library)
     gpu.call()
     assert (gpu.state.finalizers, gpu.state.subscribed) == (0, 0)
 
 
 @isolated
 def test_a_start_that_meets_another_threads_finalize_records_the_gpu(library):
-    on_demand.FIRST_QUIET_SPELL_S = 0.05
-    gpu = StandIn(library)
-    with GPUMemoryProfiler().profile_context():
-        gpu.launch()
-    wait_until(lambda: not gpu.state.kinds_enabled and not ENGINE.running())
-    gpu.state.synchronize_hangs = True
+    gpu = busy_with_a_finalize_due(library)
     threading.Thread(target=gpu.call).start()  # which waits for the GPU, so as to finalize
     time.sleep(0.1)
     threading.Timer(0.3, setattr, (gpu.state, "synchronize_hangs", False)).start()
