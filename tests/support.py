@@ -2,6 +2,7 @@
 
 import faulthandler
 import functools
+import gc
 import json
 import multiprocessing
 import os
@@ -59,6 +60,9 @@ def isolated(test):
 
         def child():
             faulthandler.dump_traceback_later(150, exit=True, file=sys.__stderr__)
+            # An earlier test's garbage may wait, when freed, for a thread that a fork lacks:
+            # a process group of gloo's does.
+            gc.freeze()
             try:
                 test(*args, **kwargs)
                 sender.send(None)

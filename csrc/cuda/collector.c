@@ -45,6 +45,13 @@ static bool succeeded(const CUpti_CallbackData *call) {
     return *(const CUresult *)call->functionReturnValue == CUDA_SUCCESS;
 }
 
+/* Never below zero: what ends now may have begun before we attached. */
+static void count_down(_Atomic int *count) {
+    int before = TP_LOAD(count);
+    while (before > 0 && !atomic_compare_exchange_weak(count, &before, before - 1)) {
+    }
+}
+
 static void on_launch(const CUpti_CallbackData *call) {
     bool capturing = TP_LOAD(&collector.captures) > 0;
     if (call->callbackSite == CUPTI_API_ENTER) {
@@ -112,11 +119,7 @@ static void on_driver_call(tp_api_class class, const CUpti_CallbackData *call) {
         collector.captures++;
     } else if (!entering && (class == TP_API_END_CAPTURE ||
                              (class == TP_API_BEGIN_CAPTURE && !succeeded(call)))) {
-        /* The capture may have begun before we attached. */
-        int captures = collector.captures;
-        while (captures > 0 &&
-               !atomic_compare_exchange_weak(&collector.captures, &captures, captures - 1)) {
-        }
+        count_down(&collector.captures);
     }
 }
 
@@ -140,10 +143,16 @@ static void CUPTIAPI on_callback(void *unused, CUpti_CallbackDomain domain, CUpt
     if (TP_LIKELY(domain == CUPTI_CB_DOMAIN_DRIVER_API)) {
         const CUpti_CallbackData *call = data;
         tp_api_class class = id < TP_API_IDS ? collector.api_classes[id] : TP_API_IGNORED;
+        bool is_exit = call->callbackSite == CUPTI_API_EXIT;
+        if (!is_exit) {
+            tp_calls_in_progress++;
+        }
         on_driver_call(class, call);
+        if (is_exit) {
+            count_down(&tp_calls_in_progress);
+        }
         if (TP_UNLIKELY(TP_LOAD(&tp_is_leaving))) {
-            tp_continue_leaving(call->callbackSite == CUPTI_API_EXIT,
-                                class == TP_API_LAUNCH && !collector.captures);
+            tp_continue_leaving(is_exit, class == TP_API_LAUNCH && !collector.captures);
         }
     } else if (domain == CUPTI_CB_DOMAIN_RESOURCE) {
         on_graph_node(id, ((const CUpti_ResourceData *)data)->resourceDescriptor);
@@ -213,7 +222,7 @@ static bool start_matching(tp_problem *problem) {
     tp_subscription subscription = tp_subscribe(on_callback, problem);
     collector.matching = subscription == TP_SLOT_TAKEN ? TP_BY_POSITIONS : TP_BY_CALLBACKS;
     if (subscription != TP_SLOT_STILL_OURS || were_off) {
-        collector.captures = 0;
+        collector.captures = tp_calls_in_progress = 0;
     }
     return subscription == TP_SLOT_TAKEN ||
            (subscription != TP_SLOT_FAILED && enable_callbacks(problem));

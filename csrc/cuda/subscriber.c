@@ -7,17 +7,20 @@
 
 static const int64_t FINALIZE_LIMIT_NS = 5000000000;
 static const int64_t LAUNCH_DELAY_LIMIT_NS = 1000000000;
+static const char FAILED[] = "cuptiFinalize failed";
 
 enum {
-    /* Without a call of the driver for this long, no other thread is taken to be in one. One that
-     * has been calling it gets longer, since it may only be waiting for a core. */
-    QUIET_NS = 500000,
-    QUIET_AFTER_CALLS_NS = 20000000,
+    /* A thread that runs for this long without a callback is not on its way into or out of one. */
+    RUN_NS = 500000,
+    RUN_LIMIT_NS = 200000000,
+    /* A thread that has just called the driver may only be pausing, so it is watched this long. */
+    QUIET_NS = 20000000,
     MOST_QUIET_WAITS = 8,
     HOLD_LIMIT_NS = 300000000,
 };
 
 _Atomic bool tp_is_leaving;
+_Atomic int tp_calls_in_progress;
 
 static struct {
     pthread_mutex_t lock; /* held while finalizing; a callback only tries it */
@@ -25,22 +28,17 @@ static struct {
     _Atomic bool finalize_wanted;
     _Atomic bool at_next_launch; /* or else at the end of our own wait for the GPU */
     _Atomic bool finalizing;
-    _Atomic int joiners; /* other threads that are in cuptiFinalize, or about to be */
-    _Atomic bool finalized;
+    _Atomic int joiners;            /* other threads that are in cuptiFinalize, or about to be */
+    const char *_Atomic why_loaded; /* null once CUPTI is finalized */
     _Atomic pthread_t leaver;
     _Atomic int64_t calls; /* of the driver by the program's other threads, while leaving */
-    _Atomic bool never_quiet;
-    bool is_waiting; /* for the GPUs, on the thread that will finalize */
+    bool is_waiting;       /* for the GPUs, on the thread that will finalize */
 } slot = {.lock = PTHREAD_MUTEX_INITIALIZER};
 
 /* False if a finalize is stuck. */
 static bool take_lock(void) {
     struct timespec deadline = tp_deadline_in(FINALIZE_LIMIT_NS);
     return pthread_mutex_timedlock(&slot.lock, &deadline) == 0;
-}
-
-static void wait_for_callers(bool were_seen) {
-    nanosleep(&(struct timespec){.tv_nsec = were_seen ? QUIET_AFTER_CALLS_NS : QUIET_NS}, NULL);
 }
 
 static void unsubscribe(void) {
@@ -51,8 +49,10 @@ static void unsubscribe(void) {
         for (size_t i = 0; i < TP_COUNT_OF(domains); i++) {
             tp_cupti.cuptiEnableDomain(0, slot.handle, domains[i]);
         }
-        wait_for_callers(slot.calls || !tp_is_leaving);
-        slot.handle = tp_cupti.cuptiUnsubscribe(slot.handle) == CUPTI_SUCCESS ? NULL : slot.handle;
+        if (tp_await_other_threads(RUN_NS, RUN_LIMIT_NS) &&
+            tp_cupti.cuptiUnsubscribe(slot.handle) == CUPTI_SUCCESS) {
+            slot.handle = NULL;
+        }
     }
     tp_is_leaving = false;
 }
@@ -65,6 +65,9 @@ tp_subscription tp_subscribe(CUpti_CallbackFunc callback, tp_problem *problem) {
     tp_is_leaving = slot.finalize_wanted = false;
     tp_subscription subscription = TP_SLOT_STILL_OURS;
     if (!slot.handle) {
+        if (slot.at_next_launch) { /* that launch's thread may not be out of its callback yet */
+            tp_await_other_threads(RUN_NS, RUN_LIMIT_NS);
+        }
         CUpti_SubscriberHandle handle = NULL;
         CUptiResult result = tp_cupti.cuptiSubscribe(&handle, callback, NULL);
         if (result == CUPTI_ERROR_MULTIPLE_SUBSCRIBERS_NOT_SUPPORTED) {
@@ -102,33 +105,41 @@ void tp_unsubscribe(bool stopped_itself) {
     }
 }
 
-static bool becomes_quiet(void) {
+/* Null once no other thread is in the driver or has lately been, or else why it gave up. */
+static const char *await_quiet(void) {
     for (int waits = 0; waits < MOST_QUIET_WAITS; waits++) {
         int64_t calls = slot.calls;
-        wait_for_callers(calls > 0);
-        if (calls == slot.calls) {
-            return true;
+        if (calls || tp_calls_in_progress) {
+            nanosleep(&(struct timespec){.tv_nsec = QUIET_NS}, NULL);
+        }
+        if (!tp_await_other_threads(RUN_NS, RUN_LIMIT_NS)) {
+            return "another thread was waiting for a core";
+        }
+        if (calls == slot.calls && !tp_calls_in_progress) {
+            return NULL;
         }
     }
-    return false;
+    return "another thread kept calling CUDA";
 }
 
 /* In an exit callback, with the lock. */
 static void finalize(void) {
     /* So that threads in calls that we do not record, such as NCCL's watchdog, come here too. */
     tp_cupti.cuptiEnableDomain(1, slot.handle, CUPTI_CB_DOMAIN_DRIVER_API);
-    slot.never_quiet = !becomes_quiet();
-    if (slot.never_quiet) {
-        unsubscribe();
-        return;
+    const char *why_loaded = await_quiet();
+    if (!why_loaded) {
+        slot.finalizing = true;
+        if (tp_cupti.cuptiFinalize() == CUPTI_SUCCESS) {
+            slot.handle = NULL;
+        } else {
+            why_loaded = FAILED;
+        }
+        slot.finalizing = false;
+        while (slot.joiners) {
+            sched_yield();
+        }
     }
-    slot.finalizing = true;
-    slot.finalized = tp_cupti.cuptiFinalize() == CUPTI_SUCCESS;
-    slot.finalizing = false;
-    while (slot.joiners) {
-        sched_yield();
-    }
-    slot.handle = slot.finalized ? NULL : slot.handle;
+    slot.why_loaded = why_loaded;
     unsubscribe();
 }
 
@@ -166,11 +177,15 @@ void tp_continue_leaving(bool is_exit, bool is_launch_outside_capture) {
 }
 
 void tp_begin_finalize(void) {
-    slot.at_next_launch = slot.finalized = slot.never_quiet = false;
+    slot.at_next_launch = false;
+    slot.why_loaded = FAILED;
     slot.finalize_wanted = true;
     slot.is_waiting = tp_begin_device_wait();
-    if (slot.is_waiting) {
-        tp_await_devices(HOLD_LIMIT_NS);
+    if (slot.is_waiting && tp_await_devices(HOLD_LIMIT_NS) == TP_WAIT_PENDING) {
+        slot.calls++; /* the threads that the caller now lets go must be watched anew */
+        if (slot.finalizing) {
+            tp_await_devices(HOLD_LIMIT_NS);
+        }
     }
 }
 
@@ -182,10 +197,7 @@ const char *tp_end_finalize(void) {
         return "the GPU was still busy";
     }
     tp_unsubscribe(false);
-    if (slot.never_quiet) {
-        return "another thread kept calling CUDA";
-    }
-    return slot.finalized ? NULL : "cuptiFinalize failed";
+    return slot.why_loaded;
 }
 
 void tp_finalize_later(void) {

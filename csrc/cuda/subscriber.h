@@ -5,9 +5,11 @@
  * attach again until all are through. It may also wait for the GPU while it blocks launches, so it
  * is called only right after the GPUs were seen idle.
  *
- * Even so, a thread that is on its way into a callback crashes if the subscription ends just then,
- * by that call or by cuptiUnsubscribe. So CUPTI is finalized only once the other threads have left
- * the driver alone for a while, and callbacks are switched off a while before unsubscribing. */
+ * Even so, CUPTI frees what its callbacks use without a lock and without waiting for them: the
+ * subscriber in cuptiUnsubscribe, and everything in cuptiFinalize. A thread that is inside then
+ * crashes, or corrupts the heap, and no time is long enough for one that waits for a core. So
+ * both come only after every other thread has been seen blocked, or running on without a callback:
+ * the first with callbacks switched off, the second while no call of the driver is in progress. */
 #ifndef TP_CUDA_SUBSCRIBER_H
 #define TP_CUDA_SUBSCRIBER_H
 
@@ -28,7 +30,8 @@ bool tp_enable_callback(CUpti_CallbackDomain domain, uint32_t id, tp_problem *pr
 /* Begins to watch for calls of the driver, so it comes well before any of the following. */
 void tp_begin_leaving(void);
 
-/* If CUPTI refuses, the slot is kept for the next attach, unless CUPTI has `stopped_itself`. */
+/* If CUPTI refuses, or a thread may still be in a callback, the slot is kept for the next attach,
+ * unless CUPTI has `stopped_itself`. */
 void tp_unsubscribe(bool stopped_itself);
 
 /* These two finalize on a thread of ours. During the first, which returns within a fraction of a
@@ -45,6 +48,7 @@ void tp_finalize_later(void);
 bool tp_begin_device_wait_in_turn(void);
 
 extern _Atomic bool tp_is_leaving;
+extern _Atomic int tp_calls_in_progress; /* of the driver, which the callback counts */
 
 /* For both callbacks of every driver call, while `tp_is_leaving`. */
 void tp_continue_leaving(bool is_exit, bool is_launch_outside_capture);

@@ -1,5 +1,6 @@
 #include "python/deferred.h"
 
+#include "core/threads.h"
 #include "python/light.h"
 
 enum {

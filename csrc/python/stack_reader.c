@@ -9,6 +9,7 @@
 #include <internal/pycore_frame.h>
 #endif
 
+#include "core/threads.h"
 #include "python/stack_reader.h"
 
 #include "core/names.h"
@@ -114,12 +115,6 @@ int tp_prepare_stack_reading(void) {
     return gil_address ? 0 : ENOTSUP;
 }
 
-static int open_task_file(int32_t thread, const char *name) {
-    char path[64];
-    snprintf(path, sizeof path, "/proc/self/task/%d/%s", thread, name);
-    return open(path, O_RDONLY | O_CLOEXEC);
-}
-
 static bool read_text(int file, char *text, size_t room) {
     ssize_t length = file < 0 ? -1 : pread(file, text, room - 1, 0);
     text[tp_max(length, 0)] = '\0';
@@ -143,7 +138,7 @@ static int calls_of(tp_stack_reader *reader, int32_t thread) {
     size_t place = reader->files_opened++ % OPEN_FILES;
     close_calls(reader, place);
     reader->calls_of[place].thread = thread;
-    return reader->calls_of[place].file = open_task_file(thread, "syscall");
+    return reader->calls_of[place].file = tp_open_thread_file(thread, "syscall");
 }
 
 tp_thread_state tp_state_without_gil(tp_stack_reader *reader, int32_t thread, bool gil_is_held) {
@@ -159,12 +154,8 @@ tp_thread_state tp_state_without_gil(tp_stack_reader *reader, int32_t thread, bo
         return rest == text || call < 0 ? TP_STATE_NATIVE : TP_STATE_SLEEPING;
     }
     /* Sandboxes lack that file. There a thread that sleeps while the GIL is held may want it. */
-    int file = open_task_file(thread, "stat");
-    const char *name_end = read_text(file, text, sizeof text) ? strrchr(text, ')') : NULL;
-    if (file >= 0) {
-        close(file);
-    }
-    if (!name_end || tp_starts_with(name_end, ") R")) {
+    char state = tp_scheduler_state(thread);
+    if (!state || state == 'R') {
         return TP_STATE_NATIVE;
     }
     return gil_is_held ? TP_STATE_GIL : TP_STATE_SLEEPING;

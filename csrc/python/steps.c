@@ -2,6 +2,7 @@
  * or end a recording. */
 #include "python/steps.h"
 
+#include "core/threads.h"
 #include "python/deferred.h"
 #include "python/light.h"
 #include "python/requests.h"
@@ -11,13 +12,6 @@
 #include <unistd.h>
 
 tp_tracker *tp_running_trackers;
-
-int64_t tp_thread_cpu_ns(int32_t thread) {
-    enum { SCHEDULER_CLOCK_OF_THREAD = 6 }; /* as pthread_getcpuclockid makes it */
-    struct timespec time;
-    clockid_t clock = (clockid_t)((~(uint32_t)thread << 3) | SCHEDULER_CLOCK_OF_THREAD);
-    return clock_gettime(clock, &time) ? -1 : ((int64_t)time.tv_sec * 1000000000) + time.tv_nsec;
-}
 
 tp_recording *tp_tracker_recording(const tp_tracker *tracker) {
     bool alive = tp_live_engine() && tracker->generation == tp_live_generation();

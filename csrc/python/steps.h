@@ -56,8 +56,6 @@ void tp_forget_thread_id(void); /* in a forked child */
 /* Null if it has none, or the engine has stopped or forked since. */
 tp_recording *tp_tracker_recording(const tp_tracker *tracker);
 
-int64_t tp_thread_cpu_ns(int32_t thread); /* -1 where unknown */
-
 /* Whether the policy is to be woken at the end of a step, which is the `count`th of all. */
 bool tp_is_due(const tp_tracker *tracker, int64_t now, int64_t count, int kind);
 

@@ -5,6 +5,7 @@
 #include <cupti_callbacks.h>
 #include <cupti_version.h>
 #include <pthread.h>
+#include <sched.h>
 #include <stdatomic.h>
 #include <stdbool.h>
 #include <stdio.h>
@@ -44,7 +45,8 @@ struct {
     int64_t synchronize_hangs, finalize_hangs, finalizers, unsafe_finalizes;
     int64_t turn, first_failure, first_recovery; /* count the calls of the failing function */
     int64_t busy_until, capturing, events_recorded, calls_in_capture;
-    int64_t disabled_at, disabled_for; /* the driver's callbacks; the second, at an unsubscribe */
+    int64_t call_hangs, on_their_way,
+        freed_in_use; /* threads near a callback, and ends under them */
 } standin = {.version = CUPTI_API_VERSION, .ticks_per_ns = 1, .next_correlation = 1};
 char standin_failing[64];
 void *standin_handles[2]; /* the arguments of the next calls */
@@ -192,6 +194,9 @@ uint32_t standin_call(const char *name, uint64_t graph_node) {
         if (graph_node) {
             standin_graph_node(graph_node, 0);
         }
+        if (strcmp(name, "cuMemAlloc_v2") == 0) {
+            hang_while(&standin.call_hangs);
+        }
         data.callbackSite = CUPTI_API_EXIT;
         in_exit_callback = true;
         callback(NULL, CUPTI_CB_DOMAIN_DRIVER_API, id, &data);
@@ -332,7 +337,6 @@ CUptiResult cuptiEnableDomain(uint32_t enable, CUpti_SubscriberHandle handle,
         return CUPTI_SUCCESS;
     }
     pthread_mutex_lock(&lock);
-    standin.disabled_at = enable ? 0 : (int64_t)standin_time();
     memset(callback_enabled, (int)enable, sizeof callback_enabled);
     pthread_mutex_unlock(&lock);
     return CUPTI_SUCCESS;
@@ -340,15 +344,25 @@ CUptiResult cuptiEnableDomain(uint32_t enable, CUpti_SubscriberHandle handle,
 
 static void unsubscribe(void) {
     pthread_mutex_lock(&lock);
-    standin.disabled_for = standin.disabled_at ? (int64_t)standin_time() - standin.disabled_at : 0;
-    standin.disabled_at = 0;
+    standin.freed_in_use += __atomic_load_n(&standin.on_their_way, __ATOMIC_RELAXED);
     subscriber = NULL;
     standin.subscribed = false;
     memset(callback_enabled, 0, sizeof callback_enabled);
     pthread_mutex_unlock(&lock);
 }
 
-/* The first thread to enter does the work, and the others wait for it. */
+/* Stays on the way into a callback for 0.1 ms of CPU time, and gives up its core all along. */
+void standin_approach_callback(void) {
+    struct timespec time;
+    __atomic_fetch_add(&standin.on_their_way, 1, __ATOMIC_RELAXED);
+    for (int64_t first = 0, now = 0; now - first < 100000; first = first ? first : now) {
+        sched_yield();
+        clock_gettime(CLOCK_THREAD_CPUTIME_ID, &time);
+        now = (time.tv_sec * 1000000000) + time.tv_nsec;
+    }
+    __atomic_fetch_sub(&standin.on_their_way, 1, __ATOMIC_RELAXED);
+}
+
 /* As a thread that needs no GIL does. */
 void standin_launch_while_subscribed(void) {
     while (__atomic_load_n(&standin.subscribed, __ATOMIC_RELAXED)) {
@@ -357,6 +371,7 @@ void standin_launch_while_subscribed(void) {
     }
 }
 
+/* The first thread to enter does the work, and the others wait for it. */
 CUptiResult cuptiFinalize(void) {
     MAY_FAIL(CUPTI_ERROR_UNKNOWN);
     static _Atomic bool in_progress;

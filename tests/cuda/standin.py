@@ -27,7 +27,8 @@ _STATE = "version slot_taken ticks_per_ns dropped next_correlation withhold subs
 _STATE += "kinds_enabled finalized synchronized pushed calls launch_result readable_records "
 _STATE += "clock_hangs flush_hangs flushing synchronize_hangs finalize_hangs finalizers "
 _STATE += "unsafe_finalizes turn first_failure first_recovery "
-_STATE += "busy_until capturing events_recorded calls_in_capture disabled_at disabled_for"
+_STATE += "busy_until capturing events_recorded calls_in_capture "
+_STATE += "call_hangs on_their_way freed_in_use"
 
 
 class _State(ctypes.Structure):

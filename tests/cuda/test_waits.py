@@ -2,6 +2,7 @@
 
 import os
 import signal
+import subprocess
 import threading
 import time
 
@@ -9,7 +10,7 @@ import pytest
 import torch
 
 from tests.api.sampled import run_until
-from tests.cuda.standin import MS, StandIn
+from tests.cuda.standin import StandIn
 from tests.support import isolated
 from torchprof import GPUMemoryProfiler, Profiler, profile_model
 from torchprof.record import subscriptions
@@ -102,16 +103,52 @@ def test_pythons_threads_launch_nothing_during_a_finalize(library):
     ("detach", "cause"), [(True, "another thread kept calling CUDA"), (False, "detach is off")]
 )
 @isolated
-def test_a_native_thread_that_keeps_launching_has_time_to_leave_its_callback(
-    library, detach, cause
-):
+def test_cupti_stays_loaded_beside_a_native_thread_that_keeps_launching(library, detach, cause):
     gpu = StandIn(library)
     with Profiler(detach=detach) as profiler:
         threading.Thread(target=gpu.library.standin_launch_while_subscribed).start()
         time.sleep(0.05)
     assert (gpu.state.finalizers, gpu.state.subscribed) == (0, 0)
-    assert gpu.state.disabled_for >= 20 * MS
     assert f"because {cause}" in " ".join(profiler.profile.quality.notes)
+
+
+@isolated
+def test_cupti_is_not_finalized_under_a_thread_that_sleeps_in_the_driver(library):
+    gpu = StandIn(library)
+    with Profiler() as profiler:
+        gpu.state.call_hangs = True
+        threading.Thread(target=gpu.call, args=(b"cuMemAlloc_v2",)).start()
+        time.sleep(0.1)
+    gpu.state.call_hangs = False
+    assert (gpu.state.finalizers, gpu.state.subscribed) == (0, 0)
+    assert "another thread kept calling CUDA" in " ".join(profiler.profile.quality.notes)
+    with Profiler():
+        gpu.launch()
+    assert gpu.state.finalized == 1
+
+
+@pytest.mark.parametrize("detach", [True, False])
+@isolated
+def test_nothing_is_freed_under_a_thread_that_waits_for_a_core(library, detach):
+    gpu, core = StandIn(library), [min(os.sched_getaffinity(0))]
+
+    def approach():
+        os.sched_setaffinity(0, core)
+        os.nice(19)
+        gpu.library.standin_approach_callback()
+
+    thread = threading.Thread(target=approach)
+    spin = ["timeout", "60", "taskset", "-c", str(*core), "yes"]
+    with subprocess.Popen(spin, stdout=subprocess.DEVNULL) as rival:
+        with Profiler(detach=detach):
+            thread.start()
+            wait_until(lambda: gpu.state.on_their_way or not thread.is_alive())
+        rival.terminate()
+    thread.join()
+    assert gpu.state.freed_in_use == 0
+    with Profiler() as later:
+        gpu.launch()
+    assert (later.profile.summary.kernels, gpu.state.subscribed) == (1, 0)
 
 
 def busy_with_a_finalize_due(library):

@@ -112,7 +112,7 @@ def launch(case, way, folder, limit_s=900, **environment):
     command = [sys.executable, *ours, Path(__file__).with_name(f"{script}.py"), *arguments]
     environment = {
         **os.environ,
-        "PYTHONPATH": str(ROOT),
+        "PYTHONPATH": os.pathsep.join(filter(None, (str(ROOT), os.getenv("PYTHONPATH")))),
         "OMP_NUM_THREADS": "1",
         "HF_HUB_OFFLINE": "1",
         "HF_HUB_DISABLE_PROGRESS_BARS": "1",

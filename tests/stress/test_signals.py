@@ -3,7 +3,6 @@
 import contextlib
 import dis
 import faulthandler
-import gc
 import itertools
 import random
 import signal
@@ -97,7 +96,6 @@ def test_a_handler_runs_once_and_leaves_nothing_behind(handler, samples, tmp_pat
     monkeypatch.chdir(tmp_path)
     warnings.simplefilter("ignore")
     warnings.filterwarnings("error", ".*Error[(]")
-    gc.freeze()  # in a fork, freeing an earlier test's garbage may wait for a thread that is gone
     chance, before = random.Random(0), traces_left()
     for options in OPTIONS:
         for moment in chance.sample(range(job(options, handler, -1)), samples):
