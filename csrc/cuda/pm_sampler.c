@@ -207,6 +207,15 @@ static bool is_window_due(const sampler *shared, sampling *own) {
     return true;
 }
 
+static bool is_busy_in_second_half(const tp_hw_samples *window) {
+    for (size_t i = window->count / 2; i < window->count; i++) {
+        if (window->samples[i].amounts[TP_HW_SM] > 0) {
+            return true;
+        }
+    }
+    return false;
+}
+
 static void sample_once(sampler *shared, sampling *own) {
     tp_hw_samples window = {0};
     tp_problem problem;
@@ -222,6 +231,8 @@ static void sample_once(sampler *shared, sampling *own) {
     bool taken = take_window(shared, own, &window, &problem);
     pthread_mutex_lock(&shared->lock);
     if (taken && shared->counters) {
+        /* The card may work through its queue long after the last launch, and before any record. */
+        shared->has_seen_work |= is_busy_in_second_half(&window);
         tp_hw_add_window(shared->counters, window);
         shared->is_stale = true;
     } else {

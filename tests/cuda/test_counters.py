@@ -285,6 +285,20 @@ def test_modules_that_share_a_compiled_kernel_split_its_bytes(pm_library):
 
 
 @isolated
+def test_windows_go_on_while_the_card_works_through_its_queue_and_slows_down(pm_library):
+    card = Card(pm_library)
+    Counters.options = Counters.options._replace(window_samples=5000)
+
+    def queue_all():
+        for slowdown in [1] * 30 + [2] * 100:  # as a power limit does
+            card.kernel("stream", 5 * MS * slowdown, (100, 0, 85, 8, 3000 / slowdown))
+
+    (row,) = [row for row in record_steps(card, queue_all, 1).rows("kernel") if row.kernel]
+    # The first window alone would give 1.8 times as much.
+    assert row.dram_bytes == pytest.approx(130 * 5 * MS * 3000, rel=0.2)
+
+
+@isolated
 def test_a_long_run_keeps_its_figures_once_old_windows_are_reduced_to_sums(pm_library):
     card = Card(pm_library)
     Counters.options = Counters.options._replace(interval_ns=1000, window_samples=1 << 16)
