@@ -6,7 +6,10 @@ from turns before the profiler first starts, which takes out what differs betwee
 its turns a process is stopped, so that none of its threads slows the others, and the sampled one's
 clock stands still. Last, it records in full.
 
-    python -m benchmarks.sampling [--cpu] [--load NAME] [--seconds 61] [--json FILE]
+Where its objects happen to lie changes a process's speed on the CPU by about as much as the limit.
+One run's error leaves that out, so `--runs` repeats it all with new processes.
+
+    python -m benchmarks.sampling [--cpu] [--load NAME] [--seconds 61] [--runs 1] [--json FILE]
 """
 
 import argparse
@@ -19,6 +22,7 @@ import os
 import signal
 import statistics
 import tempfile
+import threading
 import time
 from collections.abc import Callable
 from multiprocessing.connection import Connection
@@ -114,6 +118,8 @@ class Worker:
 def serve(pipe: Connection, build: Callable[[], loads.Step], cores: set[int]) -> None:
     with tempfile.TemporaryDirectory() as folder:
         torch.manual_seed(0)
+        # As nearly every program has: libc and libstdc++ take shortcuts until a second one starts.
+        threading.Thread(target=threading.Event().wait, daemon=True).start()
         worker = Worker(build, folder)
         worker.turn(5)
         os.sched_setaffinity(0, cores)
@@ -168,22 +174,18 @@ def measure(
     step_s = min(ask(name, "turn", 5) for name in NAMES) / 5
     steps = max(1, round(options.turn / step_s))
 
-    # Three processes at full length would take long, and eager loads are too noisy to gain by it.
-    members = NAMES if step_s < options.turn / 10 else (*NAMES, "sampled")
-    orders = sorted(set(itertools.permutations(members)))
+    orders = list(itertools.permutations(NAMES))
 
     def take_turns(seconds: float) -> list[dict[str, float]]:
         turns: list[dict[str, float]] = []
         while seconds > 0 or len(turns) < len(NAMES):
-            turn = dict.fromkeys(NAMES, 0.0)
-            for name in orders[len(turns) % len(orders)]:
-                turn[name] += ask(name, "turn", steps) / members.count(name)
-            turns.append(turn)
-            seconds -= turn["sampled"] * members.count("sampled")
+            order = orders[len(turns) % len(orders)]
+            turns.append({name: ask(name, "turn", steps) for name in order})
+            seconds -= turns[-1]["sampled"]
         return turns
 
     idle = take_turns(options.seconds / 5)
-    ask("sampled", "start", options.limit, options.save, members.count("sampled") / len(members))
+    ask("sampled", "start", options.limit, options.save, 1 / len(NAMES))
     turns = take_turns(options.seconds)
     result = ask("sampled", "stop")
     sampled = result.pop("per_step_us")
@@ -201,11 +203,21 @@ def measure(
         worker.join()
 
 
+def over_runs(runs: list[dict[str, Any]]) -> dict[str, str]:
+    percents = {name: [run[name]["added_pct"] for run in runs] for name in NAMES[1:]}
+    percents["own account"] = [run["own_account_pct"] for run in runs]
+    return {
+        name: f"{statistics.fmean(own):.2f} +- {2 * statistics.stdev(own) / len(own) ** 0.5:.2f}"
+        for name, own in percents.items()
+    }
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--cpu", action="store_true", help="a CPU load, even with a GPU")
     parser.add_argument("--load", help="the name of one function in benchmarks/loads.py")
     parser.add_argument("--seconds", type=float, default=61, help="of sampling, for each load")
+    parser.add_argument("--runs", type=int, default=1)
     parser.add_argument("--limit", type=float, default=1, help="max_overhead_pct")
     parser.add_argument("--turn", type=float, default=0.05, help="seconds of steps in each turn")
     parser.add_argument("--save", action="store_true", help="with `output` too")
@@ -213,17 +225,22 @@ def main() -> None:
     options = parser.parse_args()
     on_gpu = prepare_to_fork(options.cpu)
     builds = [loads.graph_replay, loads.resnet50_training] if on_gpu else [loads.mlp_training]
-    results: dict[str, dict[str, Any]] = {}
+    results: dict[str, list[dict[str, Any]]] = {}
     for build in [getattr(loads, options.load)] if options.load else builds:
+        runs = results[build.__name__] = []
 
         def tell(load: str = build.__name__, **figures: Any) -> None:
-            results.setdefault(load, {}).update(figures)
+            results[load][-1].update(figures)
             for name, value in figures.items():
                 print(f"{load} {name}: {json.dumps(value)}", flush=True)
             if options.json:
                 options.json.write_text(json.dumps(results, indent=1))
 
-        measure(build, options, tell)
+        for _ in range(options.runs):
+            runs.append({})
+            measure(build, options, tell)
+        if options.runs > 1:
+            print(f"{build.__name__}, percent added, with two standard errors: {over_runs(runs)}")
 
 
 if __name__ == "__main__":
