@@ -128,6 +128,12 @@ def mlp_training() -> Step:
     return training(lambda: model(batch).sum(), torch.optim.SGD(model.parameters(), 1e-3))
 
 
+def encoder_training() -> Step:
+    layer = nn.TransformerEncoderLayer(128, 4, 512, dropout=0.0, batch_first=True)
+    model, batch = nn.TransformerEncoder(layer, 2), torch.randn(8, 32, 128)
+    return training(lambda: model(batch).square().mean(), torch.optim.SGD(model.parameters(), 1e-3))
+
+
 def tiny_linears() -> Step:
     model, batch = nn.Sequential(*(nn.Linear(4, 4) for _ in range(500))), torch.randn(1, 4)
     return torch.no_grad()(lambda: model(batch))
