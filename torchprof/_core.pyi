@@ -187,6 +187,7 @@ class Light:
     cpu_share: float
     first_interval_ns: int
     reading_gap_ns: int
+    turn_gap_ns: int
     least_hang_ns: int
     steps_cost_ns: int
     @property

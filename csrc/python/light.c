@@ -307,6 +307,7 @@ static PyTypeObject light_type = {
             MEMBER(cpu_share, T_DOUBLE),
             MEMBER(first_interval_ns, T_LONGLONG),
             MEMBER(reading_gap_ns, T_LONGLONG),
+            MEMBER(turn_gap_ns, T_LONGLONG),
             MEMBER(least_hang_ns, T_LONGLONG),
             MEMBER(steps_cost_ns, T_LONGLONG),
             {0},

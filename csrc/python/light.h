@@ -83,6 +83,7 @@ typedef struct tp_light {
     double cpu_share;            /* of one core, for the sampler */
     long long first_interval_ns; /* between samples; it grows to the steady one */
     long long reading_gap_ns;    /* the least mean time between CUDA events */
+    long long turn_gap_ns;       /* the same, for steps so short that they get them in turns */
     long long least_hang_ns;
 
     /* Every step uses these and the first thread, which are together for the caches' sake. */

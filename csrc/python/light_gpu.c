@@ -59,7 +59,8 @@ static bool may_begin_unmarked(const tp_light *light, const tp_watched_thread *t
 /* Events are paid for from a credit that grows with time, so short steps get them in turns. */
 static bool affords_mark(tp_light *light, const tp_watched_thread *thread, tp_mark_place place,
                          int64_t now) {
-    int64_t price = light->reading_gap_ns;
+    bool takes_turns = thread->last_step_ns < MARKS_OF_A_STEP * light->reading_gap_ns;
+    int64_t price = takes_turns ? light->turn_gap_ns : light->reading_gap_ns;
     light->mark_credit_ns =
         tp_min(light->mark_credit_ns + now - light->credit_given_at, MOST_SAVED_MARKS * price);
     light->credit_given_at = now;

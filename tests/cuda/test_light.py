@@ -273,6 +273,20 @@ def test_a_short_call_takes_one_event(library, host_ms, gpu_ms):
     assert statistics.median(measured) == pytest.approx(statistics.median(spans_us), rel=0.1)
 
 
+@pytest.mark.parametrize(("limit_pct", "gap_ms"), [(1, 16), (2, 8), (10, 4)])
+@isolated
+def test_a_low_limit_gives_very_short_steps_fewer_turns(library, limit_pct, gap_ms):
+    gpu, model, counts = marking(library), nn.Linear(2, 2), []
+    with Profiler(max_overhead_pct=limit_pct), torch.no_grad():
+        for _ in range(2):  # the first second uses up the credit of the start
+            began = time.monotonic()
+            while time.monotonic() < began + 1:
+                model(torch.ones(2))
+            counts.append(gpu.state.events_recorded)
+    turns = 1000 / gap_ms / 2  # each pays for two events, and takes one or two
+    assert 0.7 * turns < counts[1] - counts[0] < 1.7 * turns
+
+
 @isolated
 def test_an_idle_gpu_seldom_waits_for_an_event_and_a_wait_within_a_step_is_named(library):
     gpu, model, before_launch = marking(library), nn.Linear(2, 2), 0

@@ -24,6 +24,8 @@ from torchprof.record.sources import sensors
 READING_GAP_NS = 4_000_000  # the least mean time between CUDA events
 # Under a limit below this, both readings and samples are rarer in proportion.
 AMPLE_LIMIT_PCT = 1.0
+# Likewise for the events of steps that get them in turns, where the hooks take most of a low limit.
+AMPLE_FOR_TURNS_PCT = 4.0
 
 
 def _watched_steps(tracked: Rows, kind_ids: Integers) -> Rows:
@@ -75,6 +77,8 @@ class LightLevel:
         self.native.cpu_share = scale * sampler.CPU_SHARE
         self.native.first_interval_ns = 0 if limit_pct else sampler.FIRST_INTERVAL_NS
         self.native.reading_gap_ns = round(READING_GAP_NS / scale)
+        rarer = max(1.0, AMPLE_FOR_TURNS_PCT / limit_pct) if limit_pct else 1.0
+        self.native.turn_gap_ns = round(READING_GAP_NS * rarer)
         self.native.least_hang_ns = round(1e9 * hangs.SHORTEST_S)
         self._thread = _core.Thread()
         try:
@@ -113,6 +117,10 @@ class LightLevel:
         self.stop()
         self._thread.join()
 
+    def both_threads_ns(self) -> int:
+        """Their CPU time."""
+        return self.native.sampler_ns + self.thread_ns
+
     def _peak_resident_bytes(self) -> int:
         """The kernel's peak is exact, but ours only if it has risen since the start."""
         highest, before = _highest_resident_bytes(), self._highest_at_start
@@ -130,7 +138,7 @@ class LightLevel:
             history[np.lexsort((history["start"], history["kind"]))],
             self._sensors.readings(),
             self._peak_resident_bytes(),
-            self.native.sampler_ns + self.thread_ns + self.native.steps_cost_ns,
+            self.both_threads_ns() + self.native.steps_cost_ns,
         )
         python: tuple[samples.Samples, ...] = ()
         if self.native.samples_stacks and (raw := self.native.samples()):

@@ -48,7 +48,7 @@ class Account:
         light, costs = session.light, self._budget.costs_ns
         share = session.working_ns() / max(session.elapsed_ns(), 1)
         cores = self._cores if ENGINE.source(Gpu).ready else 1
-        threads_ns = (light.native.sampler_ns + light.thread_ns) / cores
+        threads_ns = light.both_threads_ns() / cores
         costs["watching"] = light.native.steps_cost_ns + round(share * threads_ns)
         costs["saving"] = round(share * self.saving_ns)
 
