@@ -40,8 +40,8 @@ bool tp_await_other_threads(int64_t run_ns, int64_t limit_ns) {
     }
     int32_t own = (int32_t)syscall(SYS_gettid);
     int64_t polls_left = limit_ns / POLL_NS;
-    /* NOLINTNEXTLINE(concurrency-mt-unsafe): no other thread has this stream */
-    for (const struct dirent *entry = NULL; polls_left && (entry = readdir(threads));) {
+    // NOLINTNEXTLINE(concurrency-mt-unsafe): no other thread has this stream
+    for (struct dirent *entry = readdir(threads); entry && polls_left; entry = readdir(threads)) {
         int32_t thread = (int32_t)strtol(entry->d_name, NULL, 10);
         if (!thread || thread == own || tp_scheduler_state(thread) != 'R') {
             continue;
