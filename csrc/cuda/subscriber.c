@@ -2,6 +2,7 @@
 
 #include "core/threads.h"
 #include "cuda/devices.h"
+#include "cuda/other_threads.h"
 
 #include <sched.h>
 

@@ -1,6 +1,6 @@
 #include "python/deferred.h"
 
-#include "core/threads.h"
+#include "cuda/other_threads.h"
 #include "python/light.h"
 
 enum {

@@ -9,7 +9,7 @@
 #include <internal/pycore_frame.h>
 #endif
 
-#include "core/threads.h"
+#include "cuda/other_threads.h"
 #include "python/stack_reader.h"
 
 #include "core/names.h"

@@ -2,7 +2,7 @@
  * or end a recording. */
 #include "python/steps.h"
 
-#include "core/threads.h"
+#include "cuda/other_threads.h"
 #include "python/deferred.h"
 #include "python/light.h"
 #include "python/requests.h"

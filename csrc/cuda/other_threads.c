@@ -1,4 +1,4 @@
-#include "core/threads.h"
+#include "cuda/other_threads.h"
 
 #include <dirent.h>
 #include <fcntl.h>
@@ -6,6 +6,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/syscall.h>
+#include <time.h>
 #include <unistd.h>
 
 int64_t tp_thread_cpu_ns(int32_t thread) {
