@@ -450,6 +450,9 @@ CUptiResult cuptiSubscribe(CUpti_SubscriberHandle *handle, CUpti_CallbackFunc ca
 CUptiResult cuptiUnsubscribe(CUpti_SubscriberHandle handle) {
     MAY_FAIL(CUPTI_ERROR_UNKNOWN);
     (void)handle;
+    pthread_mutex_lock(&lock);
+    standin.freed_in_use += callback_enabled[1]; /* a launch could be on its way at any time */
+    pthread_mutex_unlock(&lock);
     unsubscribe();
     return CUPTI_SUCCESS;
 }

@@ -109,6 +109,7 @@ def test_cupti_stays_loaded_beside_a_native_thread_that_keeps_launching(library,
         threading.Thread(target=gpu.library.standin_launch_while_subscribed).start()
         time.sleep(0.05)
     assert (gpu.state.finalizers, gpu.state.subscribed) == (0, 0)
+    assert gpu.state.freed_in_use == 0
     assert f"because {cause}" in " ".join(profiler.profile.quality.notes)
 
 
