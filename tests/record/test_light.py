@@ -123,7 +123,7 @@ def test_a_seldom_function_saves_of_the_mean_step_and_not_of_the_typical_one(lim
     Budget.affords_window = lambda *_: False  # so that the first window is the only one
 
     def work(index):
-        nap(0.004)
+        nap(0.004 * (index > 3))  # on a busy machine, slow first steps would count as warm-up
         if index == 90:
             began = time.perf_counter()
             spin(2)
