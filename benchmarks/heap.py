@@ -35,7 +35,8 @@ def record(name: str, step: loads.Step) -> None:
 
 def stir(step: loads.Step) -> list[torch.Tensor]:
     """Makes 3,000 small tensors, and keeps one in ten."""
-    tensors = [torch.empty(random.randrange(1, 300)) for _ in range(3000)]
+    chance = random.Random(0)
+    tensors = [torch.empty(chance.randrange(1, 300)) for _ in range(3000)]
     step()
     return tensors[::10]
 
@@ -46,6 +47,7 @@ VARIANTS: dict[str, Callable[[loads.Step], object]] = {
     "torchprof": lambda step: record("torchprof", step),
     "torch.profiler": lambda step: record("torch.profiler", step),
     "small tensors": stir,
+    "then torchprof": lambda step: (stir(step), record("torchprof", step)),
 }
 
 

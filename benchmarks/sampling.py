@@ -37,6 +37,8 @@ from benchmarks.turns import finish, median_and_error
 from torchprof import Profile, Profiler, _core
 from torchprof.analysis.summary import sampling_overhead_pct
 from torchprof.record import autosave
+from torchprof.record.light import level
+from torchprof.record.sources import sensors
 
 NAMES = ("control", "control again", "sampled")
 COSTLIEST = 10
@@ -82,7 +84,10 @@ class Worker:
             self.profiler._session.tracker.shift_ns -= _core.now() - self.paused_at
 
     def start(self, limit_pct: float, save: bool, share_of_time: float) -> None:
+        # These go by the machine's clock, which runs on through the other processes' turns.
         autosave.INTERVAL_S /= share_of_time
+        sensors.INTERVAL_S /= share_of_time
+        level.READING_GAP_NS /= share_of_time
         output = Path(self.folder, "sampled.tprof") if save else None
         self.profiler = Profiler(max_overhead_pct=limit_pct, output=output)
         # A step that seems to end before its window began is left out, so the clock starts ahead.
