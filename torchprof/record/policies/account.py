@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from torchprof.record.session import Session
 
 # Allowances for getting into the hooks and reading their arguments, which nothing times.
-NS_PER_STEP, NS_PER_EVENT, NS_PER_INNER_CALL = 1000, 1200, 150
+NS_PER_STEP, NS_PER_EVENT, NS_PER_INNER_CALL = 4000, 1200, 150
 MOST_SHARING_CORES = 4
 
 
