@@ -7,6 +7,11 @@ PYTHON = .venv/bin/python
 READY = .venv/installed
 endif
 
+# Bytecode is written as modules are imported: most that are installed never are, and the tests
+# start hundreds of interpreters.
+unexport PYTHONDONTWRITEBYTECODE
+VENV_INSTALL = .venv/bin/python -m pip install -q --no-compile
+
 C_FILES = $(wildcard csrc/*/*.[ch] csrc/*/*.cpp tests/*/*.[ch] benchmarks/*.c*)
 OFFLINE_INSTALL = $(PYTHON) -m pip install -q --no-index --no-build-isolation --no-deps -e .
 
@@ -42,14 +47,15 @@ install-check:
 versions:
 	.ci/versions -- $(ARGS)
 
-.venv/dependencies: pyproject.toml
-	python3 -m venv .venv
-	.venv/bin/python -m pip install -q --upgrade 'setuptools>=77' torch==2.13.0
-	.venv/bin/python -m pip install -q -e '.[test,browser,lint]'
-	touch $@
+define INSTALL_ALL
+python3 -m venv .venv
+$(VENV_INSTALL) --upgrade 'setuptools>=77' torch==2.13.0
+$(VENV_INSTALL) -e '.[test,browser,lint]'
+endef
 
-.venv/installed: .venv/dependencies setup.py $(wildcard csrc/*/*)
-	.venv/bin/python setup.py -q build_ext --inplace
+# An install builds the extension too.
+.venv/installed: pyproject.toml setup.py $(wildcard csrc/*/*)
+	$(if $(filter pyproject.toml,$?),$(INSTALL_ALL),.venv/bin/python setup.py -q build_ext --inplace)
 	touch $@
 
 # pip goes to the network only if the interpreter lacks a header or a package.

@@ -40,10 +40,11 @@ def calls(profiler, op):
     return by(profiler.profile, "op").get(op, 0)
 
 
+@pytest.mark.parametrize("most", [1_000_000, pytest.param(5_000_000, marks=pytest.mark.long)])
 @isolated
-def test_memory_stays_flat_however_long_it_records():
+def test_memory_stays_flat_however_long_it_records(most):
     before = resident_bytes()
-    for count in (1_000_000, 5_000_000):
+    for count in (most // 5, most):
         with Profiler() as profiler:
             adds(count)
             while_recording = resident_bytes()

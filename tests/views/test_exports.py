@@ -96,6 +96,7 @@ def test_a_trace_that_lacks_early_steps_says_so(tmp_path):
         Profiler(timeline="off").export_chrome_trace(tmp_path / "none.json")
 
 
+@pytest.mark.long
 @isolated
 def test_five_million_events_need_little_memory_and_one_step_is_small(tmp_path):
     before = resident_bytes()
