@@ -62,6 +62,7 @@ def test_the_programs_error_comes_through_and_the_data_stays():
     assert profiler.profile.summary.flops == 0
 
 
+@pytest.mark.long
 @isolated
 def test_many_short_recordings_leave_nothing():
     gc.disable()
@@ -325,7 +326,7 @@ def test_a_schedule_that_never_becomes_active_says_so():
     assert "nothing was recorded" in str(profiler.profile)
 
 
-@pytest.mark.parametrize("method", ["fork", "spawn"])
+@pytest.mark.parametrize("method", ["fork", pytest.param("spawn", marks=pytest.mark.long)])
 def test_data_loader_workers_are_a_wait_and_write_nothing(method, tmp_path):
     (tmp_path / "train.py").write_text(f"""
 import time, torch, torchprof

@@ -134,10 +134,11 @@ def test_gzip_bombs_are_refused_in_bounded_memory_and_without_torch(tmp_path):
     assert int(peak_kib) < 200 << 10
 
 
-def test_damage_anywhere_gives_a_profile_or_the_error(tmp_path):
+@pytest.mark.parametrize("tries", [100, pytest.param(400, marks=pytest.mark.long)])
+def test_damage_anywhere_gives_a_profile_or_the_error(tmp_path, tries):
     torchprof.load(write(tmp_path / "theirs", EVENTS)).export_chrome_trace(tmp_path / "ours")
     chance, outcomes = random.Random(0), set()
-    for _ in range(400):
+    for _ in range(tries):
         content = bytearray((tmp_path / chance.choice(["theirs", "ours"])).read_bytes())
         at = chance.randrange(len(content))
         content[at : at + chance.randrange(4)] = chance.choice(

@@ -106,6 +106,7 @@ def capturing(pid, *options, cwd):
             process.kill()
 
 
+@pytest.mark.long
 def test_an_idle_job_of_a_trainer_and_a_server(tmp_path, capsys, sockets):
     write(tmp_path, "job.py", JOB)
     out = tmp_path / "c.tprof"
@@ -164,6 +165,7 @@ def test_an_idle_job_of_a_trainer_and_a_server(tmp_path, capsys, sockets):
     assert not list(sockets.iterdir())
 
 
+@pytest.mark.long
 def test_the_steps_that_a_capture_slows_are_not_the_jobs_slow_steps(tmp_path, capsys):
     write(tmp_path, "job.py", STALLING)
     with running("--idle", "job.py", cwd=tmp_path) as job:

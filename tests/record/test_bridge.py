@@ -49,6 +49,7 @@ def quick_compiler(tmp_path):
     return {"CXX": str(script), "CUDA_VISIBLE_DEVICES": ""}, built
 
 
+@pytest.mark.long
 def test_a_damaged_cache_is_rebuilt_once_by_eight_ranks_that_start_together(
     quick_compiler, tmp_path
 ):
