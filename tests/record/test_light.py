@@ -152,9 +152,9 @@ def test_a_seldom_wait_for_data_counts_as_it_does_in_all_steps(in_window):
             waits_us.append(1e6 * (time.perf_counter() - began))
 
     with Profiler(max_overhead_pct=50) as profiler:
-        for _ in DataLoader(range(100), collate_fn=fetch):
+        for index, _ in enumerate(DataLoader(range(100), collate_fn=fetch)):
             loop.step()
-            nap(0.004)
+            nap(0.004 * (index > 3))  # as above
     profile = profiler.profile
     assert finding(profile, "data-loading").saves_us == pytest.approx(waits_us[0] / 100, rel=0.25)
     assert ("more than their share of slow steps" in words(profile)) or not in_window
